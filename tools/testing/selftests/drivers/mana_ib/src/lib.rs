@@ -1,0 +1,21 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the `mana_ib` selftests share.
+//!
+//! A test is a function that returns [`Result`]. It fails by returning an error or by panicking,
+//! and skips through [`skip!`]. Fixtures skip by themselves when what they need is missing.
+//!
+//! ```text
+//! fn main() -> ExitCode {
+//!     ktap::run(tests![quick_test, slow_test => 600])
+//! }
+//! ```
+
+pub mod kernel;
+pub mod ktap;
+pub mod model;
+pub mod system;
+
+pub use anyhow::{anyhow, bail, ensure, Context, Result};
+pub use model::Model;
+pub use serde_json::{json, Value};
