@@ -11,11 +11,13 @@
 //! }
 //! ```
 
+pub mod device;
 pub mod kernel;
 pub mod ktap;
 pub mod model;
 pub mod system;
 
 pub use anyhow::{anyhow, bail, ensure, Context, Result};
-pub use model::Model;
+pub use device::Device;
+pub use model::{Model, Snapshot, Trace};
 pub use serde_json::{json, Value};

@@ -2,8 +2,10 @@
 
 //! A client of the device model's control port.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::{File, OpenOptions};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -11,7 +13,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{bail, ensure, Context, Result};
 use serde_json::Value;
 
-use crate::system;
+use crate::system::{self, Undo};
+use crate::{device, kernel};
 
 const PORTS: &str = "/sys/class/virtio-ports";
 const PORT_NAME: &str = "mana-model";
@@ -44,9 +47,175 @@ impl Model {
         exchange(&self.port, &line).with_context(|| format!("model: {line}"))
     }
 
+    /// The adapter's counters, once it has seen every doorbell that was rung before the call.
+    pub fn stats(&self) -> Result<Value> {
+        // QEMU posts doorbell writes, and a read of the same function cannot overtake them.
+        if let Some(function) = device::pci_functions().get(self.adapter as usize) {
+            File::open(function.join("config"))?.read_exact(&mut [0; 4])?;
+        }
+        self.ask("stats")
+    }
+
+    /// The number of live objects of each kind.
+    pub fn object_counts(&self) -> Result<BTreeMap<String, u64>> {
+        Ok(serde_json::from_value(
+            self.ask("stats")?["objects"].take(),
+        )?)
+    }
+
+    /// The sequence number that the next command will get.
+    pub fn next_seq(&self) -> Result<u64> {
+        self.ask("stats")?["next_seq"].as_u64().context("next_seq")
+    }
+
+    /// The commands from number `seq` on, without the Ethernet driver's statistics poll.
+    pub fn commands_since(&self, seq: u64) -> Result<Trace> {
+        let mut reply = self.ask(&format!("trace since={seq}"))?;
+        let commands: Vec<Value> = serde_json::from_value(reply["commands"].take())?;
+        Ok(Trace(commands.into_iter().map(Command).collect()))
+    }
+
+    /// Calls `action` and returns its result with the commands that it caused.
+    pub fn watch<T>(&self, action: impl FnOnce() -> T) -> Result<(T, Trace)> {
+        let seq = self.next_seq()?;
+        let result = action();
+        Ok((result, self.commands_since(seq)?))
+    }
+
+    /// Arms a fault, such as `command=destroy_cq action=fail`. The runner disarms it.
+    pub fn fault(&self, spec: &str) -> Result<()> {
+        self.ask(&format!("fault {spec}")).map(drop)
+    }
+
+    /// Disarms every fault and returns how often they fired.
+    pub fn clear(&self) -> Result<u64> {
+        let reply = self.ask("clear")?;
+        let faults = reply["faults"].as_array().context("faults")?;
+        Ok(faults.iter().filter_map(|f| f["fired"].as_u64()).sum())
+    }
+
+    /// Changes a setting until the returned guard is dropped.
+    pub fn set(&self, key: &str, value: impl Display) -> Result<Undo<impl FnMut()>> {
+        let old = match self.ask("set")?[key].take() {
+            Value::String(text) => text,
+            Value::Bool(on) => if on { "on" } else { "off" }.to_owned(),
+            other => other.to_string(),
+        };
+        self.ask(&format!("set {key}={value}"))?;
+        let (model, restore) = (self.clone(), format!("set {key}={old}"));
+        Ok(Undo(move || {
+            if let Err(error) = model.ask(&restore) {
+                crate::note!("{error:#}");
+            }
+        }))
+    }
+
+    /// Takes the adapter's findings, so that they do not fail the test.
+    pub fn take_findings(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(
+            self.ask("findings")?["findings"].take(),
+        )?)
+    }
+
     /// Disarms what a test armed, and fails if the model has findings that the test did not take.
     pub(crate) fn settle() -> Result<()> {
+        let Some(port) = find_port() else {
+            return Ok(());
+        };
+        let mut findings = Vec::new();
+        for adapter in 0..device::pci_functions().len() as u32 {
+            let port = port.clone();
+            let model = Self { port, adapter };
+            model.clear()?;
+            findings.extend(model.take_findings()?);
+        }
+        ensure!(findings.is_empty(), "findings: {}", Value::from(findings));
         Ok(())
+    }
+}
+
+/// A command in the model's trace. The manual's page on the model gives its keys.
+#[derive(Clone, Debug)]
+pub struct Command(pub Value);
+
+impl Command {
+    /// The command's name, such as `create_cq`.
+    pub fn name(&self) -> &str {
+        self.0["name"].as_str().unwrap_or_default()
+    }
+
+    /// A numeric field of the request. Panics if there is none.
+    #[track_caller]
+    pub fn request(&self, field: &str) -> u64 {
+        self.number("request", field)
+    }
+
+    /// A numeric field of the reply. Panics if there is none.
+    #[track_caller]
+    pub fn reply(&self, field: &str) -> u64 {
+        self.number("reply", field)
+    }
+
+    #[track_caller]
+    fn number(&self, part: &str, field: &str) -> u64 {
+        match self.0[part][field].as_u64() {
+            Some(number) => number,
+            None => panic!("no number {part}.{field} in {}", self.0),
+        }
+    }
+}
+
+/// Commands in the order sent.
+#[derive(Clone, Debug)]
+pub struct Trace(pub Vec<Command>);
+
+impl Trace {
+    /// The name of each command.
+    pub fn names(&self) -> Vec<&str> {
+        self.0.iter().map(Command::name).collect()
+    }
+
+    /// The commands called `name`.
+    pub fn named(&self, name: &str) -> Vec<&Command> {
+        self.0.iter().filter(|c| c.name() == name).collect()
+    }
+
+    /// The only command called `name`. Panics if there are none or several.
+    #[track_caller]
+    pub fn only(&self, name: &str) -> &Command {
+        match self.named(name)[..] {
+            [command] => command,
+            _ => panic!("expected one {name} among {:?}", self.names()),
+        }
+    }
+}
+
+/// What a test must leave as it found it: the device's objects and the pinned pages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    /// Live objects by kind.
+    pub objects: BTreeMap<String, u64>,
+    /// Pages pinned in the whole system.
+    pub pinned_pages: i64,
+}
+
+impl Snapshot {
+    /// Counts now.
+    pub fn take(model: &Model) -> Result<Self> {
+        Ok(Self {
+            objects: model.object_counts()?,
+            pinned_pages: kernel::pinned_pages()?,
+        })
+    }
+
+    /// Fails unless the counts return to these. A driver may release memory in the background.
+    pub fn expect_again(&self, model: &Model) -> Result<()> {
+        let mut now = self.clone();
+        system::wait_for("the counts to return", || {
+            now = Self::take(model)?;
+            Ok(now == *self)
+        })
+        .with_context(|| format!("before: {self:?}\nafter:  {now:?}\n"))
     }
 }
 
