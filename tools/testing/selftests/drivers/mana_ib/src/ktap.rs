@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{ensure, Result};
 
-use crate::{kernel, system, Model};
+use crate::{kernel, memory, system, Model};
 
 /// Generous, because the tests also run under emulation on a busy machine.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -122,12 +122,7 @@ impl Test {
     }
 
     fn run_in_child(&self) -> Result<Verdict> {
-        // SAFETY: The name is a C string.
-        let fd = unsafe { libc::memfd_create(c"verdict".as_ptr(), libc::MFD_CLOEXEC) };
-        ensure!(fd >= 0, std::io::Error::last_os_error());
-        // SAFETY: The descriptor is new, so nothing else owns it.
-        let mut message = unsafe { File::from_raw_fd(fd) };
-
+        let mut message = memory::memfd(0)?;
         // SAFETY: The runner has one thread, so the child inherits no held lock.
         let child = unsafe { libc::fork() };
         ensure!(child >= 0, std::io::Error::last_os_error());

@@ -14,10 +14,15 @@
 pub mod device;
 pub mod kernel;
 pub mod ktap;
+pub mod memory;
 pub mod model;
+pub mod plan;
+pub mod session;
 pub mod system;
 
 pub use anyhow::{anyhow, bail, ensure, Context, Result};
 pub use device::Device;
+pub use mana_verbs::uverbs::{self, Errno};
 pub use model::{Model, Snapshot, Trace};
 pub use serde_json::{json, Value};
+pub use session::Session;
