@@ -18,6 +18,7 @@ pub mod memory;
 pub mod model;
 pub mod plan;
 pub mod session;
+pub mod stock;
 pub mod system;
 
 pub use anyhow::{anyhow, bail, ensure, Context, Result};

@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interactive `dpdk-testpmd` on one port.
+
+use anyhow::{Context, Result};
+
+use super::Process;
+use crate::{system, Device};
+
+const PROMPT: &str = "testpmd> ";
+
+/// A running `dpdk-testpmd`. It spins on a CPU only between the commands `start` and `stop`.
+#[derive(Debug)]
+pub struct Testpmd {
+    /// The program itself.
+    pub process: Process,
+}
+
+impl Testpmd {
+    /// Takes the netdev of a port (from 1) down, and gives the port to DPDK.
+    ///
+    /// Hold [`crate::device::borrow_network`]'s guard to get the netdev back afterwards.
+    pub fn start(device: &Device, port: u8, queues: u32, options: &str) -> Result<Self> {
+        let adapter = device.adapter;
+        let (beside, netdev) = (super::beside(adapter), super::netdev(adapter, port)?);
+        system::run(&format!("{beside} ip link set {netdev} down"))?;
+        let function = device.function.file_name().context("PCI address")?;
+        let (function, mac) = (function.to_string_lossy(), Self::mac(device, port)?);
+        let mut process = Process::start(
+            adapter,
+            &format!(
+                "dpdk-testpmd -l 0-1 --no-huge -m 96 --no-shconf --no-telemetry \
+                 --file-prefix mana{adapter}-{port} -a {function},mac={mac} -- \
+                 -i --no-mlockall --no-flush-rx --total-num-mbufs=4096 \
+                 --rxq={queues} --txq={queues} --rxd=128 --txd=128 {options}"
+            ),
+        )?;
+        process.wait_until("the prompt", |p| Ok(p.output().contains(PROMPT)))?;
+        let has_port = process.output().to_lowercase().contains(&mac);
+        anyhow::ensure!(has_port, "no port:\n{}", process.transcript());
+        Ok(Self { process })
+    }
+
+    /// The MAC address of a port (from 1).
+    pub fn mac(device: &Device, port: u8) -> Result<String> {
+        let adapter = device.adapter;
+        let (beside, netdev) = (super::beside(adapter), super::netdev(adapter, port)?);
+        let mac = system::run(&format!("{beside} cat /sys/class/net/{netdev}/address"))?;
+        Ok(mac.trim().to_owned())
+    }
+
+    /// Types a command and returns what was printed up to the next prompt.
+    pub fn ask(&mut self, command: &str) -> Result<String> {
+        let start = self.process.output().len();
+        self.process.type_line(command)?;
+        let answered = |p: &Process| Ok(p.output()[start..].contains(PROMPT));
+        self.process.wait_until(command, answered)?;
+        Ok(self.process.output().split_off(start))
+    }
+
+    /// A counter of `show port xstats`, such as `tx_good_packets` or `rx_good_packets`.
+    pub fn counter(&mut self, name: &str) -> Result<u64> {
+        let counters = self.ask("show port xstats 0")?;
+        let value = |line: &str| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok();
+        let found = counters.lines().map(str::trim).find_map(value);
+        found.with_context(|| format!("no {name} in:\n{counters}"))
+    }
+
+    /// Stops the port and waits for a clean exit.
+    pub fn quit(mut self) -> Result<()> {
+        self.process.type_line("quit")?;
+        self.process.finish().map(drop)
+    }
+}
