@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: GPL-2.0
+#
+# The project's commands; "make help" lists them. Kbuild has the module's rules.
+
+# The kernel series that the driver is written for.
+KERNEL_SERIES ?= 7.3
+export KERNEL_SERIES
+
+.DEFAULT_GOAL := help
+MAKEFLAGS += --no-print-directory
+
+# The user's settings reach a command through the environment and unexpanded,
+# so that quotes, dollars and newlines in them stay text.
+SETTINGS := ADAPTERS APPEND CMD DRIVER KDIR KERNEL MEMORY MODEL ROOT SHARE SUITE TIMEOUT
+$(foreach name,$(SETTINGS),$(eval export MANA_MAKE_$(name) := $$(value $(name))))
+unexport $(SETTINGS)
+# $(call option,name,SETTING) gives --name=value if SETTING is set.
+option = $(if $(value $2),--$1="$$MANA_MAKE_$2")
+
+# Building the whole workspace at once compiles each dependency only once.
+VM = cargo build --quiet --workspace --bin mana-vm && \
+	"$${CARGO_TARGET_DIR:-target}/debug/mana-vm" $(call option,kdir,KDIR)
+GUEST = $(call option,driver,DRIVER) $(call option,kernel,KERNEL) $(call option,root,ROOT) \
+	$(call option,share,SHARE) $(call option,adapters,ADAPTERS) $(call option,model,MODEL) \
+	$(call option,append,APPEND) $(call option,memory,MEMORY) $(call option,timeout,TIMEOUT)
+
+.PHONY: run
+run: ## Boot a guest, load the driver and run RDMA traffic through it
+	@$(VM) boot $(GUEST) --cmd=mana_demo
+
+.PHONY: vm
+vm: ## Run CMD='...' in a guest, or open a shell [DRIVER=rust|c] [KERNEL=stock|debug] [SHARE=DIR]
+	@$(VM) boot $(GUEST) $(call option,cmd,CMD)
+
+.PHONY: overlay
+overlay: ## Add the driver, its manual and its selftests to the kernel tree KDIR
+	@$(VM) overlay
+
+.PHONY: clean
+clean: ## Remove this checkout's build products; the cache stays
+	rm -rf target
+
+.PHONY: help
+help: ## Show this list
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile

@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The harness behind the Makefile: builds roots, kernels and modules, and boots guests.
+
+#![forbid(unsafe_code)]
+#![allow(dead_code)]
+
+mod cache;
+mod console;
+mod files;
+mod guest;
+mod kernel;
+mod machine;
+mod modules;
+mod overlay;
+mod process;
+mod programs;
+mod root;
+mod workspace;
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+use guest::{Driver, Echo, Guest};
+use kernel::Kernel;
+use root::Root;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+use workspace::Workspace;
+
+/// Builds and tests the MANA RDMA driver under QEMU. Run it through make, from the checkout.
+#[derive(Parser)]
+struct Options {
+    /// The kernel series, which the Makefile sets.
+    #[arg(long, env = "KERNEL_SERIES")]
+    series: String,
+    /// A kernel source tree, to overlay or to build the debug kernel from.
+    #[arg(long)]
+    kdir: Option<PathBuf>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Boots a guest, and runs a command or opens a shell.
+    Boot(Boot),
+    /// Adds the driver, its manual and its selftests to a kernel tree.
+    Overlay,
+}
+
+#[derive(Args)]
+struct Boot {
+    /// A bash command.
+    #[arg(long)]
+    cmd: Option<String>,
+    #[arg(long, value_enum, default_value_t)]
+    driver: Driver,
+    #[arg(long, value_enum, default_value_t)]
+    kernel: Kernel,
+    #[arg(long, value_enum, default_value_t)]
+    root: Root,
+    /// A directory to show at /mnt.
+    #[arg(long)]
+    share: Option<PathBuf>,
+    /// The model's settings for each adapter, with semicolons between adapters, or "none".
+    #[arg(long, default_value = ";")]
+    adapters: String,
+    /// More arguments for the model, quoted as in a shell.
+    #[arg(long, default_value = "")]
+    model: String,
+    /// More arguments for the kernel.
+    #[arg(long)]
+    append: Option<String>,
+    /// In MiB.
+    #[arg(long, default_value_t = Guest::default().memory_mib)]
+    memory: u32,
+    /// In seconds.
+    #[arg(long, default_value_t = Guest::default().timeout.as_secs())]
+    timeout: u64,
+}
+
+impl Boot {
+    fn run(self, workspace: &Workspace) -> Result<()> {
+        let guest = Guest {
+            kernel: self.kernel,
+            driver: self.driver,
+            root: self.root,
+            adapters: guest::parse_adapters(&self.adapters),
+            model_arguments: shlex::split(&self.model).context("MODEL has an open quote")?,
+            kernel_arguments: self.append.into_iter().collect(),
+            memory_mib: self.memory,
+            timeout: Duration::from_secs(self.timeout),
+            commands: self.cmd.into_iter().collect(),
+            share: self.share,
+            echo: Echo::Stdout,
+            ..Guest::default()
+        };
+        guest.run(workspace)?.check()
+    }
+}
+
+fn run(options: Options) -> Result<()> {
+    let workspace = &Workspace::open(options.series, options.kdir.clone())?;
+    match options.action {
+        Action::Boot(boot) => boot.run(workspace),
+        Action::Overlay => {
+            let tree = options
+                .kdir
+                .context("say which tree: make overlay KDIR=...")?;
+            overlay::all(&workspace.checkout, &tree)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
