@@ -139,7 +139,7 @@ impl Buffer {
             let from = start.wrapping_add(done);
             if (offset + done).is_multiple_of(WORD) && bytes.len() - done >= WORD {
                 // SAFETY: The word is aligned and within the checked range. No thread writes to
-                // it, since that takes `&mut self`.
+                // it, by the contract of `write_shared`.
                 let word = unsafe { from.cast::<u64>().read_volatile() };
                 bytes[done..done + WORD].copy_from_slice(&word.to_ne_bytes());
                 done += WORD;
@@ -153,13 +153,23 @@ impl Buffer {
 
     /// Copies `bytes` to `offset`.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `&mut self` keeps other threads out.
+        unsafe { self.write_shared(offset, bytes) }
+    }
+
+    /// Copies `bytes` to `offset` of a buffer that is shared out in parts.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may read or write those bytes meanwhile.
+    pub(crate) unsafe fn write_shared(&self, offset: usize, bytes: &[u8]) {
         let start = self.0.range(offset, bytes.len());
         let mut done = 0;
         while done < bytes.len() {
             let to = start.wrapping_add(done);
             match bytes[done..].first_chunk() {
                 Some(word) if (offset + done).is_multiple_of(WORD) => {
-                    // SAFETY: The word is aligned and within the checked range, and `&mut self`
+                    // SAFETY: The word is aligned and within the checked range, and the caller
                     // keeps other threads out.
                     unsafe { to.cast::<u64>().write_volatile(u64::from_ne_bytes(*word)) };
                     done += WORD;
