@@ -14,6 +14,7 @@
 pub mod device;
 pub mod kernel;
 pub mod ktap;
+pub mod kverbs;
 pub mod memory;
 pub mod model;
 pub mod plan;
