@@ -21,6 +21,7 @@ pub mod plan;
 pub mod session;
 pub mod stock;
 pub mod system;
+pub mod workloads;
 
 pub use anyhow::{anyhow, bail, ensure, Context, Result};
 pub use device::Device;
