@@ -93,15 +93,26 @@ impl Frames {
 
 /// Runs `ibv_rc_pingpong` or `ibv_uc_pingpong`. `program` may carry options.
 pub fn pingpong(program: &str, client: &Host, server: &Host) -> Result<Run> {
-    let command = |host: &Host| {
+    mixed_pingpong((program, client), (program, server))
+}
+
+/// Runs a pingpong whose two ends are different programs.
+pub fn mixed_pingpong(
+    (client_program, client): (&str, &Host),
+    (server_program, server): (&str, &Host),
+) -> Result<Run> {
+    let command = |program: &str, host: &Host| {
         let (device, gid) = (&host.device.name, host.gid_index);
         format!("{program} -d {device} -g {gid} -c -s {MESSAGE_BYTES} -n {ROUNDS}")
     };
     // Whatever the GID, the server exchanges addresses over IPv4 only.
     let (_, address) = server.device.gid(true)?;
     let ends = [
-        (client, format!("{} {address}", command(client))),
-        (server, command(server)),
+        (
+            client,
+            format!("{} {address}", command(client_program, client)),
+        ),
+        (server, command(server_program, server)),
     ];
     let run = converse(ends, Listener::Tcp, Frames::each_way(DATA_FRAMES))?;
     for output in [&run.client, &run.server] {
