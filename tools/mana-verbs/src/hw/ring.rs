@@ -121,8 +121,8 @@ impl WorkRing {
 
     fn set_rollback(&mut self, field: usize, position: u32) {
         if self.memory.len() > self.size {
-            let units = position / UNIT as u32;
-            self.memory.write(self.size + field, &units.to_le_bytes());
+            self.memory
+                .publish(self.size + field, position / UNIT as u32);
         }
     }
 }

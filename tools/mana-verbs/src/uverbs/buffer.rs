@@ -5,6 +5,7 @@
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::sync::atomic::{Ordering, fence};
 
 use nix::libc::{self, c_void};
 use nix::sys::mman::{self, MapFlags, ProtFlags};
@@ -181,6 +182,16 @@ impl Buffer {
                 }
             }
         }
+    }
+
+    /// Stores a little-endian word that the device may be reading: whole, and after earlier stores.
+    pub(crate) fn publish(&mut self, offset: usize, value: u32) {
+        assert!(offset.is_multiple_of(size_of::<u32>()));
+        let word = self.0.range(offset, size_of::<u32>()).cast::<u32>();
+        fence(Ordering::Release);
+        // SAFETY: The word is aligned and within the checked range, and `&mut self` keeps other
+        // threads out.
+        unsafe { word.write_volatile(value.to_le()) };
     }
 
     /// Sets every byte, which also makes every page present.
