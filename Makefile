@@ -26,11 +26,25 @@ GUEST = $(call option,driver,DRIVER) $(call option,kernel,KERNEL) $(call option,
 
 .PHONY: run
 run: ## Boot a guest, load the driver and run RDMA traffic through it
-	@$(VM) boot $(GUEST) --cmd=mana_demo
+	@$(VM) boot $(GUEST) --cmd=mana_demo_helper
 
 .PHONY: vm
 vm: ## Run CMD='...' in a guest, or open a shell [DRIVER=rust|c] [KERNEL=stock|debug] [SHARE=DIR]
 	@$(VM) boot $(GUEST) $(call option,cmd,CMD)
+
+SUITES = $(call option,suite,SUITE) $(call option,driver,DRIVER) $(call option,kernel,KERNEL)
+
+.PHONY: test
+test: ## Run the linters and all tests, or only one suite [SUITE=name]
+	@$(VM) test $(SUITES)
+
+.PHONY: stress
+stress: ## Run the long fault and load suites [SUITE=name]
+	@$(VM) stress $(SUITES)
+
+.PHONY: lint
+lint: ## Run the formatters and linters, and build the manual and rustdoc
+	@$(VM) lint
 
 .PHONY: overlay
 overlay: ## Add the driver, its manual and its selftests to the kernel tree KDIR

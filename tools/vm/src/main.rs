@@ -10,12 +10,16 @@ mod console;
 mod files;
 mod guest;
 mod kernel;
+mod ktap;
+mod lint;
 mod machine;
 mod modules;
 mod overlay;
 mod process;
 mod programs;
 mod root;
+mod suite;
+mod test;
 mod workspace;
 
 use anyhow::{Context, Result};
@@ -26,6 +30,7 @@ use root::Root;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
+use suite::{Selection, Target};
 use workspace::Workspace;
 
 /// Builds and tests the MANA RDMA driver under QEMU. Run it through make, from the checkout.
@@ -47,6 +52,12 @@ enum Action {
     Boot(Boot),
     /// Adds the driver, its manual and its selftests to a kernel tree.
     Overlay,
+    /// Runs the linters, the host's tests, the suites and the comparison.
+    Test(Selection),
+    /// Runs the long suites.
+    Stress(Selection),
+    /// Runs the formatters and linters, and builds the documentation.
+    Lint,
 }
 
 #[derive(Args)]
@@ -104,6 +115,9 @@ fn run(options: Options) -> Result<()> {
     let workspace = &Workspace::open(options.series, options.kdir.clone())?;
     match options.action {
         Action::Boot(boot) => boot.run(workspace),
+        Action::Test(selection) => conclude(&test::run(workspace, &selection, Target::Test)?),
+        Action::Stress(selection) => conclude(&test::run(workspace, &selection, Target::Stress)?),
+        Action::Lint => conclude(&lint::run(workspace)),
         Action::Overlay => {
             let tree = options
                 .kdir
@@ -111,6 +125,11 @@ fn run(options: Options) -> Result<()> {
             overlay::all(&workspace.checkout, &tree)
         }
     }
+}
+
+/// Exits with the totals as the last line.
+fn conclude(tally: &ktap::Tally) -> ! {
+    std::process::exit(i32::from(!tally.conclude()))
 }
 
 fn main() -> ExitCode {

@@ -64,7 +64,8 @@ pub fn test_modules(workspace: &Workspace, kernel: Kernel) -> Result<Vec<PathBuf
     files::with_suffix(&built, ".ko")
 }
 
-/// Builds `sources` against `tree`. Returns a directory with the modules and `make.log`.
+/// Builds `sources` against `tree`. Returns a directory with the modules, and with `doc` if the
+/// build made that.
 pub fn external(
     workspace: &Workspace,
     tree: &Tree,
@@ -80,10 +81,13 @@ pub fn external(
         files::mirror(sources, &work)?;
         let mut make = tree.make(&tree.sandbox().mount(&work, "/module"));
         make.arg("M=/module").args(arguments);
-        let log = process::step(&format!("Building the {name} module"), &mut make)?;
+        process::step(&format!("Building the {name} module"), &mut make)?;
         for module in files::with_suffix(&work, ".ko")? {
             files::copy(&module, &entry.join(files::name(&module)))?;
         }
-        files::write(&entry.join("make.log"), log)
+        if work.join("doc").exists() {
+            files::mirror(&files::collect(&work.join("doc"), "doc")?, entry)?;
+        }
+        Ok(())
     })
 }
