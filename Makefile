@@ -46,6 +46,30 @@ stress: ## Run the long fault and load suites [SUITE=name]
 lint: ## Run the formatters and linters, and build the manual and rustdoc
 	@$(VM) lint
 
+.PHONY: modules
+modules: ## Build target/module/mana_ib.ko for the prepared kernel tree KDIR
+	+@scripts/external-module.sh modules "$$MANA_MAKE_KDIR"
+
+.PHONY: install
+install: ## Install what "make modules" built, ahead of the C driver
+	+@scripts/external-module.sh modules_install "$$MANA_MAKE_KDIR"
+
+.PHONY: deb
+deb: ## Build a package for Debian's cloud kernel, in target/
+	@$(VM) deb
+
+.PHONY: test-install
+test-install: ## Install that package in a guest, reboot, use it and remove it
+	@$(VM) test-install
+
+.PHONY: check-arm64
+check-arm64: ## Cross-build the module for arm64, with 4 KiB and 64 KiB pages
+	@$(VM) check-arm64
+
+.PHONY: check-in-tree
+check-in-tree: ## Build in an overlaid tree as =m and =y, boot both, and run run_kselftest.sh
+	@$(VM) check-in-tree
+
 .PHONY: overlay
 overlay: ## Add the driver, its manual and its selftests to the kernel tree KDIR
 	@$(VM) overlay

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use tempfile::TempDir;
 
 /// An entry that was unused for this long goes when another of its kind is made.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -79,12 +80,17 @@ impl Cache {
                 self.prune(kind)?;
                 fs::create_dir_all(&directory)?;
                 build(&directory)?;
+                File::create(&done)?;
             }
-            File::create(&done)?;
         }
         // Records the use, for `prune`.
         File::create(&done)?;
         Ok(directory)
+    }
+
+    /// A directory that lasts until it is dropped, from which hard links to entries work.
+    pub fn scratch(&self) -> Result<TempDir> {
+        Ok(TempDir::with_prefix_in("scratch-", &self.0)?)
     }
 
     fn prune(&self, kind: &str) -> Result<()> {

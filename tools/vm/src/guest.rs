@@ -4,11 +4,10 @@
 
 use crate::kernel::{Image, Kernel};
 use crate::machine::{Ending, Machine};
-use crate::process::{self, quote};
 use crate::programs::{self, Programs};
 use crate::root::Root;
 use crate::workspace::Workspace;
-use crate::{console, files, modules};
+use crate::{console, files, modules, process};
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -54,7 +53,7 @@ pub struct Guest {
     /// Names the directory of its logs, under `target/vm`.
     pub name: String,
     pub kernel: Kernel,
-    /// The driver that is loaded before the first command.
+    /// The driver that is loaded before the first command, or that a [`System`] should load.
     pub driver: Driver,
     /// Whether `mana-load` must be able to load either driver.
     pub both_drivers: bool,
@@ -84,7 +83,7 @@ pub struct Guest {
 #[derive(Clone, Debug)]
 pub struct System {
     pub image: Image,
-    /// A root that the guest may write, in place of [`Guest::root`].
+    /// A root with udev and its own modules, in place of [`Guest::root`]. The guest may write it.
     pub writable_root: Option<PathBuf>,
 }
 
@@ -216,11 +215,13 @@ impl Guest {
         for (index, command) in self.commands.iter().enumerate() {
             files::write(&to.join(format!("commands/{index:04}")), command)?;
         }
+        let installed = self.system.as_ref().map(|system| &system.writable_root);
         let environment = format!(
-            "MANA_DRIVER={}\nMANA_KERNEL={}\nshare={}\n",
+            "MANA_DRIVER={}\nMANA_KERNEL={}\nhas_share={}\nhas_udev={}\n",
             self.driver.name(),
             self.kernel.name(),
-            quote(if self.share.is_some() { "yes" } else { "" }),
+            self.share.is_some(),
+            installed.is_some_and(Option::is_some),
         );
         files::write(&to.join("environment"), environment)?;
         if self.system.is_some() {

@@ -2,7 +2,7 @@
 
 //! Kernel trees: Debian's cloud kernel made ready for Rust modules, and kernels of our own.
 
-use crate::cache::Key;
+use crate::cache::{self, Key};
 use crate::root::{self, Sandbox};
 use crate::workspace::Workspace;
 use crate::{files, process};
@@ -11,7 +11,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub const BASE_CONFIG: &str = include_str!("../config/base.config");
+const BASE_CONFIG: &str = include_str!("../config/base.config");
 const DEBUG_CONFIG: &str = include_str!("../config/debug.config");
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Deserialize)]
@@ -38,7 +38,10 @@ impl Kernel {
             Self::Stock => prepare_stock(workspace),
             Self::Debug => {
                 let config = [BASE_CONFIG, DEBUG_CONFIG].concat();
-                Tree::build(workspace, "debug", &["LLVM=1"], &config, Tree::install)
+                let title = "Building the debug kernel (20 minutes on two cores)";
+                Tree::build(workspace, "debug", &["LLVM=1"], &config, |tree| {
+                    tree.install(title)
+                })
             }
         }
     }
@@ -81,7 +84,7 @@ impl Debian {
             let mut command = Sandbox::new(root::build_root(workspace)?)
                 .with_network()
                 .work_in(directory, "/linux")
-                .script(include_str!("../roots/fetch-linux.sh"));
+                .script(include_str!("../scripts/fetch-linux.sh"));
             process::step(&format!("Fetching Linux {series}"), command.arg(series)).map(drop)
         })?;
         let release = files::read(&directory.join("release"))?;
@@ -113,7 +116,7 @@ fn prepare_stock(workspace: &Workspace) -> Result<Tree> {
     let source = directory.join("source");
     let headers = directory.join(format!("cloud/usr/src/linux-headers-{release}"));
     let root = root::build_root(workspace)?;
-    let key = Key::default().entry(&directory).entry(&root);
+    let key = Key::default().text(&release).entry(&root);
     let tree = |entry: &Path| Tree {
         entry: entry.into(),
         root: root.clone(),
@@ -184,6 +187,21 @@ impl Tree {
         Ok(tree(&entry))
     }
 
+    /// A copy of this tree in `entry`, to change freely. Only files from `source` are shared.
+    pub fn duplicate(&self, source: &Path, entry: &Path) -> Result<Self> {
+        let _lock = cache::lock(&self.entry)?;
+        let sandbox = self.sandbox().mount(entry, "/out");
+        link_tree(source, &entry.join("linux"))?;
+        let mut rsync = sandbox.command("rsync");
+        rsync.args(["-a", "./", "/out/linux/"]);
+        process::step("Copying the kernel tree", &mut rsync)?;
+        Ok(Self {
+            entry: entry.into(),
+            root: self.root.clone(),
+            variables: self.variables.clone(),
+        })
+    }
+
     pub fn directory(&self) -> PathBuf {
         self.entry.join("linux")
     }
@@ -216,9 +234,8 @@ impl Tree {
     }
 
     /// Builds the kernel and its modules, for [`Self::image`].
-    pub fn install(&self) -> Result<()> {
+    pub fn install(&self, title: &str) -> Result<()> {
         let sandbox = self.sandbox().mount(&self.entry, "/out");
-        let title = "Building the kernel, which takes 20 minutes on two cores";
         process::step(title, self.make(&sandbox).args(["bzImage", "modules"]))?;
         let mut make = self.make(&sandbox);
         make.args(["INSTALL_MOD_PATH=/out", "modules_install"]);

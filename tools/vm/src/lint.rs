@@ -153,7 +153,7 @@ pub fn kernel_clippy(workspace: &Workspace, kernel: Kernel) -> Result<()> {
 }
 
 fn kernel_rustdoc(workspace: &Workspace) -> Result<()> {
-    let wrapper = workspace.path("tools/vm/roots/rustc-and-rustdoc.sh");
+    let wrapper = workspace.path("tools/vm/scripts/rustc-and-rustdoc.sh");
     let mut sources = modules::driver_sources(&workspace.checkout)?;
     sources.extend(FileSet::from([("rustc.sh".into(), wrapper)]));
     let tree = Kernel::Stock.tree(workspace)?;

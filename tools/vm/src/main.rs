@@ -5,16 +5,19 @@
 #![forbid(unsafe_code)]
 #![allow(dead_code)]
 
+mod builds;
 mod cache;
 mod console;
 mod files;
 mod guest;
+mod in_tree;
 mod kernel;
 mod ktap;
 mod lint;
 mod machine;
 mod modules;
 mod overlay;
+mod package;
 mod process;
 mod programs;
 mod root;
@@ -58,6 +61,14 @@ enum Action {
     Stress(Selection),
     /// Runs the formatters and linters, and builds the documentation.
     Lint,
+    /// Builds the package for Debian's cloud kernel.
+    Deb,
+    /// Installs and removes the package in a guest.
+    TestInstall,
+    /// Cross-builds the module for arm64.
+    CheckArm64,
+    /// Builds the driver and its selftests in a kernel tree, and runs them.
+    CheckInTree,
 }
 
 #[derive(Args)]
@@ -118,6 +129,10 @@ fn run(options: Options) -> Result<()> {
         Action::Test(selection) => conclude(&test::run(workspace, &selection, Target::Test)?),
         Action::Stress(selection) => conclude(&test::run(workspace, &selection, Target::Stress)?),
         Action::Lint => conclude(&lint::run(workspace)),
+        Action::Deb => package::build(workspace).map(|deb| println!("{}", deb.display())),
+        Action::TestInstall => conclude(&package::test(workspace)?),
+        Action::CheckArm64 => conclude(&builds::arm64(workspace)),
+        Action::CheckInTree => conclude(&in_tree::check(workspace)),
         Action::Overlay => {
             let tree = options
                 .kdir

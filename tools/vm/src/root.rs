@@ -15,7 +15,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 const BUILD_PACKAGES: &str = "make,gcc,libc6-dev,clang,lld,llvm,rustc,rust-src,rust-clippy,\
     rustfmt,bindgen,bc,bison,flex,libelf-dev,libssl-dev,libdw-dev,pahole,kmod,cpio,xz-utils,zstd,\
@@ -40,7 +40,7 @@ impl Root {
         match self {
             Self::Forky => {
                 let packages = format!("{CLIENT_PACKAGES},{FORKY_PACKAGES}");
-                let hook = include_str!("../roots/testpmd.sh");
+                let hook = include_str!("../scripts/testpmd.sh");
                 bootstrap(workspace, "forky", "forky", &packages, hook)
             }
             Self::Trixie => bootstrap(workspace, "trixie", "trixie", CLIENT_PACKAGES, ""),
@@ -53,8 +53,14 @@ pub fn build_root(workspace: &Workspace) -> Result<PathBuf> {
     bootstrap(workspace, "build", "trixie", BUILD_PACKAGES, "")
 }
 
+/// A root like an installed system's, in which udev loads the modules.
+pub fn system_root(workspace: &Workspace) -> Result<PathBuf> {
+    let packages = format!("{CLIENT_PACKAGES},udev");
+    bootstrap(workspace, "system", "trixie", &packages, "")
+}
+
 /// A root of Debian's `suite` with `packages`, in which the script `hook` has run.
-pub fn bootstrap(
+fn bootstrap(
     workspace: &Workspace,
     name: &str,
     suite: &str,
@@ -64,7 +70,11 @@ pub fn bootstrap(
     let key = Key::default().text(suite).text(packages).text(hook);
     let kind = format!("root-{name}");
     workspace.cache.entry(&kind, key, |directory| {
-        install_mmdebstrap()?;
+        let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
+        install_on_host(
+            &["mmdebstrap", "debian-archive-keyring", "gnupg", "uidmap"],
+            &["/usr/bin/mmdebstrap", keyring],
+        )?;
         let mut command = Command::new("bash");
         command.args(["-o", "pipefail", "-c"]).arg(
             r#""$@" | tar -x -C "$0" --no-same-owner --no-same-permissions --exclude='./dev/*'"#,
@@ -92,22 +102,22 @@ pub fn bootstrap(
     })
 }
 
-fn install_mmdebstrap() -> Result<()> {
-    static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+/// Installs Debian `packages` on the host, unless all the files in `evidence` are there.
+pub fn install_on_host(packages: &[&str], evidence: &[&str]) -> Result<()> {
+    static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock();
-    let keyring = Path::new("/usr/share/keyrings/debian-archive-keyring.gpg");
-    if keyring.exists() && succeeds("mmdebstrap", &["--version"]) {
+    if evidence.iter().all(|file| Path::new(file).exists()) {
         return Ok(());
     }
     // One broken source among the host's own must not stop the installation.
-    let script =
-        "apt-get -q update; apt-get -q install -y mmdebstrap debian-archive-keyring uidmap";
-    let mut command = match *PRIVILEGE {
-        Privilege::Root => Command::new("env"),
-        _ => Command::new("sudo"),
-    };
-    command.args(["DEBIAN_FRONTEND=noninteractive", "sh", "-c", script]);
-    process::step("Installing mmdebstrap", &mut command).map(drop)
+    let script = r#"apt-get -q update; apt-get -q install -y --no-install-recommends "$@""#;
+    let mut command = Command::new("env");
+    if *PRIVILEGE != Privilege::Root {
+        command.args(SUDO);
+    }
+    command.args(["DEBIAN_FRONTEND=noninteractive", "sh", "-c", script, "sh"]);
+    let title = format!("Installing {} on the host", packages.join(", "));
+    process::step(&title, command.args(packages)).map(drop)
 }
 
 const SUDO: [&str; 2] = ["sudo", "--preserve-env=http_proxy,https_proxy,no_proxy"];
@@ -199,7 +209,7 @@ impl Sandbox {
             Privilege::Sudo => command.args(["sudo", "unshare"]),
         };
         command
-            .args(["--mount", "sh", "-c", include_str!("../roots/enter.sh")])
+            .args(["--mount", "sh", "-c", include_str!("../scripts/enter.sh")])
             .arg("enter.sh")
             .arg(&self.root)
             .args(&self.mounts)

@@ -6,7 +6,7 @@ use crate::kernel::Kernel;
 use crate::ktap::Tally;
 use crate::suite::{self, Selection, Target};
 use crate::workspace::Workspace;
-use crate::{lint, process, programs};
+use crate::{builds, lint, process, programs};
 use anyhow::Result;
 use regex::Regex;
 use std::process::{Command, ExitStatus};
@@ -29,6 +29,7 @@ pub fn run(workspace: &Workspace, selection: &Selection, target: Target) -> Resu
         programs::build(workspace)?;
         let mut tally = lint::run(workspace);
         tally.absorb("host: ", host_tests()?);
+        tally.absorb("", builds::external(workspace)?);
         debug_kernel.join().expect("the build does not panic")?;
         Ok(tally)
     })?;

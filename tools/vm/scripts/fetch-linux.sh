@@ -3,7 +3,7 @@
 #
 # Usage: fetch-linux.sh SERIES
 # Unpacks Debian's kernel source into source/ and the matching cloud kernel
-# into cloud/, and writes that kernel's release to the file "release".
+# into cloud/, keeping that kernel's packages and its release, in "release".
 set -eu
 
 mkdir -p /tmp/lists/partial /tmp/parts source
@@ -30,7 +30,7 @@ for part in base binary modules headers; do
 done
 dpkg-deb --fsys-tarfile linux-source-*.deb | tar -xO "./usr/src/linux-source-$1.tar.xz" |
 	xz -dT0 | tar -x -C source --strip-components=1 --no-same-owner
-rm ./*.deb
+rm linux-source-*.deb linux-headers-*.deb
 # Unpacking these in an emulated guest would slow every boot.
 find cloud -name "*.ko.xz" \( -path "*/infiniband/*" -o -path "*/microsoft/*" \) -exec unxz {} +
 depmod --basedir cloud/usr "$release"
