@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The part of a QP that interrupts and completion queues hold on to.
+
+use crate::sys;
+use core::ptr;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
+        new_spinlock_irq,
+        Arc,
+        SpinLockIrq, //
+    },
+};
+
+/// One of the two queues of a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Side {
+    /// The send queue.
+    Send,
+    /// The receive queue.
+    Receive,
+}
+
+/// The right to complete one accepted work request, once.
+///
+/// A consumer's identifier is often a pointer that the core calls through, so it can be neither
+/// read, copied nor made up.
+pub struct RequestId {
+    wr_id: u64,
+    /// The QP's serial number, with the side in bit 0.
+    queue: u64,
+}
+
+impl RequestId {
+    #[inline]
+    pub(crate) fn wr_id(&self) -> u64 {
+        self.wr_id
+    }
+
+    #[inline]
+    pub(crate) fn side(&self) -> Side {
+        match self.queue & 1 {
+            0 => Side::Send,
+            _ => Side::Receive,
+        }
+    }
+}
+
+/// What a work completion says of its QP.
+pub(crate) struct Owner {
+    pub(crate) raw: *mut sys::ib_qp,
+    pub(crate) port: u32,
+}
+
+/// A reference to a QP that turns harmless when the QP is destroyed.
+///
+/// # Invariants
+///
+/// While `events` is held, `qp` is null or alive.
+#[pin_data]
+pub struct Handle {
+    qp: Atomic<*mut sys::ib_qp>,
+    /// Even, and unlike an address never used twice.
+    serial: u64,
+    port: Atomic<u32>,
+    /// The addresses of the CQs, only ever compared.
+    send_cq: usize,
+    recv_cq: usize,
+    #[pin]
+    events: SpinLockIrq<()>,
+}
+
+// SAFETY: An event handler may be called from any context.
+unsafe impl Send for Handle {}
+// SAFETY: The QP is dereferenced only under the lock.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    pub(super) fn new(attr: &sys::ib_qp_init_attr) -> Result<Arc<Self>> {
+        static SERIAL: Atomic<u64> = Atomic::new(0);
+        Arc::pin_init(
+            pin_init!(Self {
+                qp: Atomic::new(ptr::null_mut()),
+                serial: SERIAL.fetch_add(2, Relaxed),
+                port: Atomic::new(attr.port_num),
+                send_cq: attr.send_cq.addr(),
+                recv_cq: attr.recv_cq.addr(),
+                events <- new_spinlock_irq!((), "rdma::qp::Handle"),
+            }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// # Safety
+    ///
+    /// `qp` must stay alive until [`Self::disconnect`] has returned.
+    pub(super) unsafe fn connect(&self, qp: *mut sys::ib_qp) {
+        let _events = self.events.lock();
+        self.qp.store(qp, Relaxed);
+    }
+
+    /// Waits for a running event handler, and prevents further events and completions.
+    pub(super) fn disconnect(&self) {
+        let _events = self.events.lock();
+        self.qp.store(ptr::null_mut(), Relaxed);
+    }
+
+    pub(super) fn set_port(&self, port: u32) {
+        self.port.store(port, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn request_id(&self, side: Side, wr_id: u64) -> RequestId {
+        RequestId {
+            wr_id,
+            queue: self.serial | side as u64,
+        }
+    }
+
+    /// The QP, if it still exists and `request` is one of its own that completes on `cq`.
+    ///
+    /// As with any driver, a consumer that destroys a QP while it polls must expect a stale
+    /// pointer.
+    #[inline]
+    pub(crate) fn owner_of(&self, request: &RequestId, cq: *mut sys::ib_cq) -> Option<Owner> {
+        let own_cq = match request.side() {
+            Side::Send => self.send_cq,
+            Side::Receive => self.recv_cq,
+        };
+        let raw = self.qp.load(Relaxed);
+        (request.queue & !1 == self.serial && own_cq == cq.addr() && !raw.is_null()).then(|| {
+            Owner {
+                raw,
+                port: self.port.load(Relaxed),
+            }
+        })
+    }
+
+    /// Tells the consumer that the QP has failed. For interrupt handlers.
+    ///
+    /// The consumer may call verbs, so the caller must not be in one, nor hold a lock that one
+    /// takes.
+    pub fn report_fatal(&self) {
+        let _events = self.events.lock();
+        let qp = self.qp.load(Relaxed);
+        if qp.is_null() {
+            return;
+        }
+        // SAFETY: The QP is alive while the lock is held, and the core set these fields before
+        // `create_qp`. Event handlers must not sleep.
+        unsafe {
+            let mut event = sys::ib_event {
+                device: (*qp).device,
+                element: sys::ib_event__bindgen_ty_1 { qp },
+                event: sys::IB_EVENT_QP_FATAL,
+            };
+            if let Some(handler) = (*qp).event_handler {
+                handler(&mut event, (*qp).qp_context);
+            }
+        }
+    }
+}
