@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a PCI function's auxiliary devices share, from when `mana.ko` establishes its command
+//! channel until it tears it down.
+
+use crate::{
+    command::Mailbox,
+    cq_table::CqTable,
+    quarantine::Quarantine,
+    sys, //
+};
+use kernel::{
+    device,
+    prelude::*,
+    sync::{
+        aref::ARef,
+        atomic::{
+            Acquire,
+            Atomic,
+            Release, //
+        },
+        srcu::{
+            self,
+            new_srcu, //
+        },
+        Arc,
+        Srcu, //
+    },
+};
+
+/// One established command channel.
+///
+/// `mana.ko`'s structures have no reference count. They last while any of its auxiliary devices is
+/// bound, so the channel is open just then, and [`Channel::enter`] is the only way to them.
+///
+/// # Invariants
+///
+/// The function-wide pointers in `info` are valid for a `users` reader that has seen `open` set.
+#[pin_data]
+pub(crate) struct Channel {
+    info: sys::gdma_rs_info,
+    open: Atomic<bool>,
+    #[pin]
+    users: Srcu,
+    /// The PCI function.
+    pub(crate) parent: ARef<device::Device>,
+    #[pin]
+    pub(crate) mailbox: Mailbox,
+    #[pin]
+    pub(crate) quarantine: Quarantine,
+    #[pin]
+    pub(crate) cq_table: CqTable,
+}
+
+// SAFETY: `mana.ko` ties its structures to no task.
+unsafe impl Send for Channel {}
+// SAFETY: `info` never changes, and `mana.ko` locks what its pointers lead to.
+unsafe impl Sync for Channel {}
+
+/// Proof that `mana.ko`'s structures exist. Unbinding waits for it to be dropped.
+pub(crate) struct Entered<'a> {
+    pub(crate) info: &'a sys::gdma_rs_info,
+    _reader: srcu::Guard<'a>,
+}
+
+impl Channel {
+    /// Makes a closed channel.
+    pub(crate) fn new(info: &sys::gdma_rs_info, parent: &device::Device) -> Result<Arc<Self>> {
+        Arc::try_pin_init(
+            try_pin_init!(Self {
+                info: *info,
+                open: Atomic::new(false),
+                users <- new_srcu!("gdma::Channel"),
+                parent: parent.into(),
+                mailbox <- Mailbox::new(info.max_request),
+                quarantine <- Quarantine::new(),
+                cq_table <- CqTable::new(),
+            }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// # Safety
+    ///
+    /// An auxiliary device from the same establishment of the channel as `info` must stay bound
+    /// until [`Self::close`] has returned.
+    pub(crate) unsafe fn open(&self) {
+        self.open.store(true, Release);
+    }
+
+    /// # Safety
+    ///
+    /// The channel must be open, and must not be opened again before this returns.
+    pub(crate) unsafe fn close(&self) {
+        self.open.store(false, Release);
+        self.users.synchronize_expedited();
+        // SAFETY: By the promise made to `open`, the table exists until this function returns.
+        unsafe { self.cq_table.withdraw(&self.info) };
+    }
+
+    /// Keeps the channel open. Works in any context.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        let reader = self.users.read_lock();
+        if !self.open.load(Acquire) {
+            return Err(ENODEV);
+        }
+        Ok(Entered {
+            info: &self.info,
+            _reader: reader,
+        })
+    }
+}

@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Routing completion events through `mana.ko`'s table of CQs.
+//!
+//! The interrupt handler looks a CQ's id up in a table that the Ethernet driver shares, and warns
+//! if it finds nothing. Events can still be queued when a CQ is gone, so an entry stays in the
+//! table, leading nowhere, until its id is used again or the channel closes. Destroying a CQ thus
+//! frees nothing that an interrupt can see, and needs no grace period of its own.
+
+use crate::{
+    sys,
+    Device,
+    QueueId, //
+};
+use core::{
+    mem,
+    ptr, //
+};
+use kernel::{
+    prelude::*,
+    rbtree::RBTree,
+    sync::{
+        atomic::{
+            Atomic,
+            Full, //
+        },
+        new_mutex,
+        new_spinlock_irq,
+        rcu,
+        Arc,
+        Mutex,
+        SpinLockIrq, //
+    },
+    time::{
+        delay::fsleep,
+        Delta, //
+    },
+    types::Opaque, //
+};
+use rdma::cq::Notifier;
+
+/// The Ethernet driver clears its entry a moment after firmware has freed the id.
+const WAITS_FOR_ETHERNET: usize = 20;
+const WAIT: Delta = Delta::from_millis(10);
+
+#[pin_data]
+struct Entry {
+    #[pin]
+    raw: Opaque<sys::gdma_queue>,
+    #[pin]
+    target: SpinLockIrq<Option<Arc<Notifier>>>,
+}
+
+// SAFETY: `raw` is tied to no task.
+unsafe impl Send for Entry {}
+// SAFETY: `raw` is only read once it is initialised.
+unsafe impl Sync for Entry {}
+
+impl Entry {
+    fn new(id: u32) -> Result<Arc<Self>> {
+        Arc::pin_init(
+            pin_init!(&this in Self {
+                // SAFETY: The helper writes the whole structure, and the entry is pinned.
+                raw <- Opaque::ffi_init(|raw| unsafe {
+                    let context = this.as_ptr().cast();
+                    sys::gdma_rs_cq_entry_init(raw, id, Some(completion_event), context)
+                }),
+                target <- new_spinlock_irq!(None, "gdma::cq_table::Entry"),
+            }),
+            GFP_KERNEL,
+        )
+    }
+}
+
+/// # Safety
+///
+/// Only for `mana.ko`'s interrupt handler to call, for an [`Entry`] in its table.
+unsafe extern "C" fn completion_event(entry: *mut c_void, _raw: *mut sys::gdma_queue) {
+    // SAFETY: `mana_gd_intr` holds the RCU read lock, and entries are freed a grace period after
+    // they have left the table.
+    let entry = unsafe { &*entry.cast::<Entry>() };
+    if let Some(notifier) = &*entry.target.lock() {
+        notifier.notify();
+    }
+}
+
+/// # Safety
+///
+/// The table of `info` must exist for `'a`.
+unsafe fn slot<'a>(info: &sys::gdma_rs_info, id: u32) -> Option<&'a Atomic<*mut sys::gdma_queue>> {
+    // SAFETY: The table has `max_cqs` pointers, which C accesses as whole words.
+    (id < info.max_cqs).then(|| unsafe { Atomic::from_ptr(info.cq_table.add(id as usize)) })
+}
+
+/// Every entry that has been put in a channel's table, by id.
+#[pin_data]
+pub(crate) struct CqTable {
+    #[pin]
+    entries: Mutex<RBTree<u32, Arc<Entry>>>,
+}
+
+impl CqTable {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            entries <- new_mutex!(RBTree::new()),
+        })
+    }
+
+    fn entry(&self, id: u32) -> Result<Arc<Entry>> {
+        let mut entries = self.entries.lock();
+        if let Some(entry) = entries.get(&id) {
+            return Ok(entry.clone());
+        }
+        let entry = Entry::new(id)?;
+        entries.try_create_and_insert(id, entry.clone(), GFP_KERNEL)?;
+        Ok(entry)
+    }
+
+    /// Takes our entries out of the table, and frees them.
+    ///
+    /// # Safety
+    ///
+    /// The table of `info` must exist, and nobody may be adding to it.
+    pub(crate) unsafe fn withdraw(&self, info: &sys::gdma_rs_info) {
+        let entries = mem::take(&mut *self.entries.lock());
+        for (&id, entry) in &entries {
+            // SAFETY: By the caller's promise.
+            if let Some(slot) = unsafe { slot(info, id) } {
+                // The Ethernet driver may have taken the id since.
+                let _ = slot.cmpxchg(entry.raw.get(), ptr::null_mut(), Full);
+            }
+        }
+        if !entries.is_empty() {
+            rcu::synchronize_rcu();
+        }
+    }
+}
+
+/// The delivery of one CQ's events. Dropping it waits for an event that is being delivered.
+///
+/// Drop it before the CQ is destroyed, since firmware may give the id to another CQ at once.
+pub struct CqEvents(Arc<Entry>);
+
+impl CqEvents {
+    /// Sends the events of the CQ that firmware has numbered `id` to `notifier`.
+    ///
+    /// Fails with [`EPROTO`] if the id is out of range or in use.
+    pub fn new(device: &Device, id: QueueId, notifier: &Arc<Notifier>) -> Result<Self> {
+        let entered = device.channel.enter()?;
+        // SAFETY: The table exists while the channel is open.
+        let slot = unsafe { slot(entered.info, id.get()) }.ok_or(EPROTO)?;
+        let entry = device.channel.cq_table.entry(id.get())?;
+
+        let ours = entry.raw.get();
+        let mut waits = 0..WAITS_FOR_ETHERNET;
+        while slot
+            .cmpxchg(ptr::null_mut(), ours, Full)
+            .is_err_and(|found| found != ours)
+        {
+            waits.next().ok_or(EPROTO)?;
+            fsleep(WAIT);
+        }
+
+        let mut target = entry.target.lock();
+        if target.is_some() {
+            return Err(EPROTO);
+        }
+        *target = Some(notifier.clone());
+        drop(target);
+        Ok(Self(entry))
+    }
+}
+
+impl Drop for CqEvents {
+    fn drop(&mut self) {
+        // Dropping a notifier may sleep, so it happens after the unlock.
+        let _notifier = self.0.target.lock().take();
+    }
+}
