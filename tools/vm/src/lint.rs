@@ -131,7 +131,9 @@ fn checkpatch(workspace: &Workspace) -> Result<()> {
         is_kernel_rust(path) || has_extension(path, &["c", "h"]) || path.ends_with("Kconfig")
     };
     let mut command = in_checkout(workspace)?.command("/linux/scripts/checkpatch.pl");
-    command.args(["--no-tree", "--quiet", "--terse", "--show-types", "--file"]);
+    command.args(["--no-tree", "--quiet", "--terse", "--no-summary", "--file"]);
+    // "%pA" formats Rust arguments, and our helpers print on behalf of Rust code.
+    command.args(["--show-types", "--ignore=VSPRINTF_POINTER_EXTENSION"]);
     command.args(sources(workspace, is_kernel_code)?);
     process::step("Running checkpatch", &mut command).map(drop)
 }
