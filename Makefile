@@ -62,6 +62,10 @@ deb: ## Build a package for Debian's cloud kernel, in target/
 test-install: ## Install that package in a guest, reboot, use it and remove it
 	@$(VM) test-install
 
+.PHONY: check-modules
+check-modules: ## Try "make modules" and "make install", and their messages for unfit kernels
+	@$(VM) check-modules
+
 .PHONY: check-arm64
 check-arm64: ## Cross-build the module for arm64, with 4 KiB and 64 KiB pages
 	@$(VM) check-arm64

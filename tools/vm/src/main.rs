@@ -65,6 +65,8 @@ enum Action {
     Deb,
     /// Installs and removes the package in a guest.
     TestInstall,
+    /// Tries `make modules` and `make install`, and their error messages.
+    CheckModules,
     /// Cross-builds the module for arm64.
     CheckArm64,
     /// Builds the driver and its selftests in a kernel tree, and runs them.
@@ -131,6 +133,7 @@ fn run(options: Options) -> Result<()> {
         Action::Lint => conclude(&lint::run(workspace)),
         Action::Deb => package::build(workspace).map(|deb| println!("{}", deb.display())),
         Action::TestInstall => conclude(&package::test(workspace)?),
+        Action::CheckModules => conclude(&builds::external(workspace)?),
         Action::CheckArm64 => conclude(&builds::arm64(workspace)),
         Action::CheckInTree => conclude(&in_tree::check(workspace)),
         Action::Overlay => {
