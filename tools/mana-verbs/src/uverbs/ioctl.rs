@@ -22,7 +22,7 @@ const UNMAPPED: u64 = 64;
 /// A buffer of a request that is to point at unmapped memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// The core's response, which is written after the driver has succeeded.
+    /// The core's response, which is written after the driver has succeeded, except for a context.
     Response,
     /// The driver's input. Input of up to 8 bytes travels inline, so it is lengthened to 16.
     DriverInput,

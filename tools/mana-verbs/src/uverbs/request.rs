@@ -10,13 +10,16 @@ use super::{Ioctl, Result, Uverbs};
 const OBJECT_DEVICE: u16 = 0;
 const OBJECT_MR: u16 = 7;
 const OBJECT_DM: u16 = 14;
+const OBJECT_ASYNC_EVENT: u16 = 16;
 
 const METHOD_INVOKE_WRITE: u16 = 0;
+const METHOD_GET_CONTEXT: u16 = 3;
 const METHOD_QUERY_GID_ENTRY: u16 = 6;
 const METHOD_DM_MR_REG: u16 = 0;
 const METHOD_REG_DMABUF_MR: u16 = 4;
 const METHOD_DM_ALLOC: u16 = 0;
 const METHOD_DM_FREE: u16 = 1;
+const METHOD_ASYNC_EVENT_ALLOC: u16 = 0;
 
 /// Marks the number of an extended command.
 pub const EXTENDED: u32 = 1 << 31;
@@ -57,7 +60,6 @@ macro_rules! commands {
 }
 
 commands! {
-    GetContext => GetContextResp = 0;
     QueryDevice => QueryDeviceResp = EXTENDED | 1;
     QueryPort => QueryPortResp = 2;
     AllocPd => AllocPdResp = 3;
@@ -91,6 +93,21 @@ commands! {
     DestroyWq => DestroyWqResp = EXTENDED | 54;
     DestroyRwqIndTable => () = EXTENDED | 56;
     ModifyCq => () = EXTENDED | 57;
+}
+
+impl Request for GetContext {
+    type Response = GetContextResp;
+
+    /// This takes two methods. The one command that does both cannot travel by ioctl: the kernel
+    /// mistakes the attribute with its number for a list of file descriptors.
+    fn execute(&self, ioctl: Ioctl<'_>, file: &Uverbs) -> Result<GetContextResp> {
+        let mut context = GetContextResp::default();
+        let ioctl = ioctl.method(OBJECT_DEVICE, METHOD_GET_CONTEXT);
+        ioctl.output(0, &mut context.num_comp_vectors).send(file)?;
+        let events = Ioctl::new(OBJECT_ASYNC_EVENT, METHOD_ASYNC_EVENT_ALLOC);
+        context.async_fd = events.handle(0, 0).send(file)? as i32;
+        Ok(context)
+    }
 }
 
 impl Request for PollCq {

@@ -112,7 +112,7 @@ impl Process {
         let local_end = format!(":{port:04X}");
         let listens = |socket: &str| {
             let fields: Vec<&str> = socket.split_whitespace().collect();
-            fields[1].ends_with(&local_end) && fields[3] == LISTEN
+            matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&local_end))
         };
         self.wait_until("a TCP listener", |process| {
             let tables = Path::new("/proc").join(format!("{}/net", process.id()));
