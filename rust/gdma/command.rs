@@ -139,19 +139,22 @@ impl Envelope {
         result: Result,
         reply: &ReplyHeader,
     ) -> Result<Progress, Failure> {
+        // Only the Ethernet device is known to fill in the header of a reply.
+        let is_blank = !self.echo && (reply.message.code, reply.message.size) == (0, 0);
+        let has_our_type = is_blank || reply.message.code == self.code;
         let progress = match reply.status {
             0 => Progress::Done,
             sys::GDMA_STATUS_MORE_ENTRIES => Progress::MoreEntries,
-            // Firmware is not known to fill in the header of a refusal.
-            _ if reply.message.code == self.code || reply.message.code == 0 => {
+            _ if has_our_type => {
                 return Err(Failure::Refused(result.err().unwrap_or(EPROTO)));
             }
             _ => return Err(Failure::Unknown(EPROTO)),
         };
         result.map_err(Failure::Unknown)?;
-        let is_ours = reply.message.code == self.code
+        let is_ours = has_our_type
             && (!self.echo || (reply.device, reply.activity) == (sent.device, sent.activity));
-        let is_whole = self.purpose != Purpose::Create || reply.message.size >= sent.reply.size;
+        let is_whole =
+            is_blank || self.purpose != Purpose::Create || reply.message.size >= sent.reply.size;
         if is_ours && is_whole {
             Ok(progress)
         } else {
@@ -228,19 +231,6 @@ impl Mailbox {
     pub(crate) fn has_timed_out(&self) -> bool {
         self.timed_out.load(Relaxed)
     }
-
-    /// Fails once any sender's command has timed out, since from then on a late reply can pose as
-    /// the next command's.
-    pub(crate) fn check_trusted(&self, entered: &Entered<'_>) -> Result {
-        // `mana.ko` cuts the wait to 1 ms after a time-out, and to nothing for a reset.
-        if entered.timeout_ms() <= 1 {
-            self.timed_out.store(true, Relaxed);
-        }
-        if self.has_timed_out() {
-            return Err(ETIMEDOUT);
-        }
-        Ok(())
-    }
 }
 
 impl Entered<'_> {
@@ -251,6 +241,31 @@ impl Entered<'_> {
 }
 
 impl Channel {
+    /// Fails once any sender's command has timed out, since from then on a late reply can pose as
+    /// the next command's.
+    pub(crate) fn check_trusted(&self, entered: &Entered<'_>) -> Result {
+        match entered.timeout_ms() {
+            // `mana.ko` is resetting the function.
+            0 => self.mailbox.timed_out.store(true, Relaxed),
+            // It waits only this long after a time-out.
+            1 => self.note_time_out(),
+            _ => {}
+        }
+        if self.mailbox.has_timed_out() {
+            return Err(ETIMEDOUT);
+        }
+        Ok(())
+    }
+
+    fn note_time_out(&self) {
+        if !self.mailbox.timed_out.xchg(true, Relaxed) {
+            dev_err!(
+                self.parent,
+                "mana_ib: a command timed out; verbs fail until the function is reset or rebound\n"
+            );
+        }
+    }
+
     /// Sends `body` as a command.
     pub(crate) fn send(
         &self,
@@ -277,7 +292,7 @@ impl Channel {
     ) -> Result<Progress, Failure> {
         let entered = self.enter().map_err(Failure::Refused)?;
         let mut sender = self.mailbox.sender.lock();
-        if let Err(error) = self.mailbox.check_trusted(&entered) {
+        if let Err(error) = self.check_trusted(&entered) {
             if envelope.purpose != Purpose::Destroy || entered.timeout_ms() == 0 {
                 return Err(Failure::Refused(error));
             }
@@ -320,11 +335,9 @@ impl Channel {
             )
         });
         if result == Err(ETIMEDOUT) {
-            self.mailbox.timed_out.store(true, Relaxed);
+            self.note_time_out();
         }
-        self.mailbox
-            .check_trusted(&entered)
-            .map_err(Failure::Unknown)?;
+        self.check_trusted(&entered).map_err(Failure::Unknown)?;
 
         // SAFETY: The command has completed, so the buffer is ours while the lock is held.
         unsafe {
@@ -402,6 +415,19 @@ mod tests {
             ..CREATE
         };
         assert_eq!(Case { envelope, ..GOOD }.judge(), UNKNOWN);
+    }
+
+    #[test]
+    fn a_header_may_be_left_blank() {
+        assert_eq!(
+            Case {
+                code: 0,
+                size: 0,
+                ..GOOD
+            }
+            .judge(),
+            Ok(Progress::Done)
+        );
     }
 
     #[test]

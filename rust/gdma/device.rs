@@ -26,6 +26,10 @@ use kernel::{
         Mutex, //
     },
 };
+use rdma::{
+    device::Builder,
+    Provider, //
+};
 use zerocopy::FromZeros;
 
 /// Which of the function's devices this is. The values are firmware's.
@@ -91,7 +95,14 @@ pub struct Device {
     pub(crate) event_queues: Mutex<Option<KVec<EventQueue>>>,
     /// `None` once the device is being unbound.
     #[pin]
-    pub(crate) watch: Mutex<Option<Option<KBox<Watch>>>>,
+    pub(crate) registrations: Mutex<Option<Registrations>>,
+}
+
+/// What makes C code call the driver, in the order in which unbinding ends it.
+#[derive(Default)]
+pub(crate) struct Registrations {
+    pub(crate) watch: Option<KBox<Watch>>,
+    rdma: Option<KBox<dyn Send>>,
 }
 
 // SAFETY: `raw` is tied to no task.
@@ -127,14 +138,36 @@ impl Device {
                 vendor: info.vendor,
                 capabilities: info.capabilities,
                 event_queues <- new_mutex!(Some(KVec::new())),
-                watch <- new_mutex!(Some(None)),
+                registrations <- new_mutex!(Some(Registrations::default())),
             }),
             GFP_KERNEL,
         )
     }
 
-    pub(crate) fn stop_watching(&self) {
-        let _watch = self.watch.lock().take();
+    pub(crate) fn unregister(&self) {
+        let _registrations = self.registrations.lock().take();
+    }
+
+    /// Registers an RDMA device until this one is unbound. There can be only one.
+    pub fn register<T: Provider>(&self, builder: Builder<'_, T>, provider: Arc<T>) -> Result {
+        if !core::ptr::eq(builder.parent(), self.parent()) {
+            return Err(EINVAL);
+        }
+        let mut registrations = self.registrations.lock();
+        let slot = &mut registrations
+            .as_mut()
+            .get_mut()
+            .as_mut()
+            .ok_or(ENODEV)?
+            .rdma;
+        if slot.is_some() {
+            return Err(EBUSY);
+        }
+        let memory = KBox::new_uninit(GFP_KERNEL)?;
+        // SAFETY: Only `unregister` empties the slot, and it is called while this device is being
+        // unbound, which comes before its parent's unbinding and before the module's unloading.
+        *slot = Some(memory.write(unsafe { builder.register(provider) }?));
+        Ok(())
     }
 
     pub(crate) fn destroy_event_queues(&self) {

@@ -188,8 +188,9 @@ impl UserDoorbell {
     }
 
     /// The page, for `mmap`.
-    pub fn page(&self) -> &IoPage {
-        &self.page
+    pub fn page(&self) -> Result<&IoPage> {
+        // After unbinding, the frame may come to belong to another device.
+        self.object.channel.enter().map(|_| &self.page)
     }
 }
 

@@ -27,28 +27,28 @@ use kernel::{
     sync::Arc, //
 };
 
-/// A driver for GDMA devices. Its value is the data of one binding.
-pub trait Driver: Send + Sized + 'static {
+/// A driver for GDMA devices.
+pub trait Driver: 'static {
     /// The auxiliary devices to bind: `mana.rdma`, `mana.eth` or both.
     const ID_TABLE: auxiliary::IdTable<()>;
 
     /// Binds to `device`, whose DMA is done by `parent`.
-    fn probe(device: &Arc<Device>, parent: &device::Device<Bound>) -> Result<Self>;
+    ///
+    /// The driver's state lives in what it registers with `device`, which unbinding drops.
+    fn probe(device: &Arc<Device>, parent: &device::Device<Bound>) -> Result;
 }
 
-/// A driver's data, together with what must be torn down around it.
+/// Tears down what a driver has set up on its device.
 ///
 /// The driver never holds this, so it cannot prevent the teardown by leaking it.
-struct Binding<T> {
-    data: Option<T>,
+struct Binding {
     device: Arc<Device>,
     _attachment: Attachment,
 }
 
-impl<T> Drop for Binding<T> {
+impl Drop for Binding {
     fn drop(&mut self) {
-        self.device.stop_watching();
-        self.data = None;
+        self.device.unregister();
         self.device.destroy_event_queues();
     }
 }
@@ -56,7 +56,7 @@ impl<T> Drop for Binding<T> {
 struct Adapter<T>(PhantomData<T>);
 
 impl<T: Driver> Adapter<T> {
-    fn bind(auxiliary: &auxiliary::Device<Core<'_>>) -> Result<Binding<T>> {
+    fn bind(auxiliary: &auxiliary::Device<Core<'_>>) -> Result<Binding> {
         // The table is the driver's to choose, so check that the device is what is assumed below.
         let name = auxiliary.as_ref().name().to_bytes();
         if !name.starts_with(b"mana.rdma.") && !name.starts_with(b"mana.eth.") {
@@ -75,30 +75,29 @@ impl<T: Driver> Adapter<T> {
         // SAFETY: `Registration` makes a `Functions` before it registers this adapter. The driver
         // core drops the binding while unbinding, and a failure here drops it at once.
         let (attachment, device) = unsafe {
-            let attachment = Attachment::new(&info)?;
+            let attachment = Attachment::new(auxiliary.as_ref(), &info)?;
             let device = Device::new(&info, attachment.0.clone())?;
             (attachment, device)
         };
-        let mut binding = Binding {
-            data: None,
+        let binding = Binding {
             device,
             _attachment: attachment,
         };
         binding.device.retry_quarantine();
-        binding.data = Some(T::probe(&binding.device, auxiliary.parent())?);
+        T::probe(&binding.device, auxiliary.parent())?;
         Ok(binding)
     }
 }
 
 impl<T: Driver> auxiliary::Driver for Adapter<T> {
     type IdInfo = ();
-    type Data<'bound> = Binding<T>;
+    type Data<'bound> = Binding;
     const ID_TABLE: auxiliary::IdTable<()> = T::ID_TABLE;
 
     fn probe<'bound>(
         auxiliary: &'bound auxiliary::Device<Core<'_>>,
         _info: &'bound (),
-    ) -> impl PinInit<Binding<T>, Error> + 'bound {
+    ) -> impl PinInit<Binding, Error> + 'bound {
         Self::bind(auxiliary)
     }
 }

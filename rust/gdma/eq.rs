@@ -67,7 +67,7 @@ unsafe extern "C" fn event<H: EventHandler>(
 impl Device {
     /// Creates the queue for the adapter's own events, on the interrupt of the command channel.
     ///
-    /// Returns its id. It lasts until the driver's data has been dropped.
+    /// Returns its id. It is destroyed last when the device is unbound.
     pub fn create_event_queue<H: EventHandler>(&self, handler: Arc<H>) -> Result<u32> {
         let context = Arc::as_ptr(&handler).cast_mut().cast();
         // SAFETY: The context is the handler that goes with it.
@@ -76,7 +76,7 @@ impl Device {
 
     /// Creates the queue for the completion events of `vector`.
     ///
-    /// Returns its id. It lasts until the driver's data has been dropped.
+    /// Returns its id. It is destroyed last when the device is unbound.
     pub fn create_completion_event_queue(&self, vector: u32) -> Result<u32> {
         // Interrupt 0 comes last, as it is busy with the command channel.
         let interrupt = vector.wrapping_add(1).checked_rem(self.interrupts);
@@ -95,7 +95,7 @@ impl Device {
         handler: Option<Arc<dyn EventHandler>>,
     ) -> Result<u32> {
         let entered = self.channel.enter()?;
-        self.channel.mailbox.check_trusted(&entered)?;
+        self.channel.check_trusted(&entered)?;
         let mut queues = self.event_queues.lock();
         let queues = queues.as_mut().get_mut().as_mut().ok_or(ENODEV)?;
         queues.reserve(1, GFP_KERNEL)?;

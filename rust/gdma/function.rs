@@ -40,6 +40,8 @@ struct Function {
 struct Epoch {
     /// Held so that its address is not used again.
     ethernet: ARef<Device>,
+    /// The RDMA auxiliary device that was bound last, held likewise.
+    rdma: Option<ARef<Device>>,
     channel: Arc<Channel>,
     bindings: usize,
 }
@@ -96,9 +98,9 @@ pub(crate) struct Attachment(pub(crate) Arc<Channel>);
 impl Attachment {
     /// # Safety
     ///
-    /// A [`Functions`] must exist. `info` must describe an auxiliary device that is being probed,
-    /// and the result must be dropped before that device's unbinding ends.
-    pub(crate) unsafe fn new(info: &sys::gdma_rs_info) -> Result<Self> {
+    /// A [`Functions`] must exist. `info` must describe `auxiliary`, which is being probed, and
+    /// the result must be dropped before that device's unbinding ends.
+    pub(crate) unsafe fn new(auxiliary: &Device, info: &sys::gdma_rs_info) -> Result<Self> {
         // SAFETY: `mana.ko` removes the RDMA device before the Ethernet one, and both before it
         // lets go of the function, so these exist during the probe of either.
         let (pci, ethernet): (&Device, &Device) = unsafe {
@@ -125,6 +127,14 @@ impl Attachment {
         let function = functions.iter_mut().find(|function| is_ours(function));
         let epoch = function.ok_or(ENODEV)?.epoch_of(ethernet, info)?;
 
+        if !ptr::eq(auxiliary, ethernet) {
+            let earlier = epoch.rdma.replace(auxiliary.into());
+            // The host has serviced the RDMA engine, and may hand out its old handles again.
+            if earlier.is_some_and(|earlier| !ptr::eq(&*earlier, auxiliary)) {
+                epoch.channel.quarantine.stop_retrying();
+            }
+        }
+
         epoch.bindings += 1;
         // SAFETY: The last attachment to be dropped closes the channel, under this same lock.
         unsafe { epoch.channel.open() };
@@ -150,6 +160,7 @@ impl Function {
             }
             self.epoch = Some(Epoch {
                 ethernet: ethernet.into(),
+                rdma: None,
                 channel,
                 bindings: 0,
             });

@@ -145,7 +145,7 @@ const UNKNOWN: u32 = 2;
 
 /// An object in firmware. Dropping it destroys it, and may sleep.
 pub struct Object {
-    channel: Arc<Channel>,
+    pub(crate) channel: Arc<Channel>,
     handle: u64,
     state: Atomic<u32>,
     children: Atomic<usize>,

@@ -87,7 +87,7 @@ impl<'a> Port<'a> {
     ///
     /// Fails with [`EBUSY`], disturbing nothing, if the port's network device is up or it is taken.
     pub fn claim(&self, pd: u32, doorbell_page: u32) -> Result<Vport> {
-        self.channel.mailbox.check_trusted(&self.entered)?;
+        self.channel.check_trusted(&self.entered)?;
         let port = self.context();
         // SAFETY: The port is valid, and `mana_cfg_vport` excludes other users under its mutex.
         to_result(unsafe { sys::mana_cfg_vport(port, pd, doorbell_page, true) })?;
@@ -154,7 +154,7 @@ impl Vport {
             Err(error) if error == ENOMEM => send(),
             result => result,
         }?;
-        self.channel.mailbox.check_trusted(&port.entered)
+        self.channel.check_trusted(&port.entered)
     }
 }
 
@@ -234,11 +234,17 @@ impl Device {
         Port::new(&self.channel, number)
     }
 
-    /// Tells `watcher` of every port now, and of each change until just before the driver's data is
-    /// dropped. A device has one watcher.
+    /// Tells `watcher` of every port now, and of each change until the device is unbound.
+    ///
+    /// A device has one watcher.
     pub fn watch_ports(&self, watcher: Arc<dyn PortWatcher>) -> Result {
-        let mut slot = self.watch.lock();
-        let slot = slot.as_mut().get_mut().as_mut().ok_or(ENODEV)?;
+        let mut registrations = self.registrations.lock();
+        let slot = &mut registrations
+            .as_mut()
+            .get_mut()
+            .as_mut()
+            .ok_or(ENODEV)?
+            .watch;
         if slot.is_some() {
             return Err(EBUSY);
         }

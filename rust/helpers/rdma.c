@@ -2,6 +2,7 @@
 
 #include <linux/ethtool.h>
 #include <linux/rtnetlink.h>
+#include <net/net_namespace.h>
 #include <net/netlink.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
@@ -54,6 +55,11 @@ int rdma_rs_req_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags)
 enum rdma_link_layer rdma_rs_get_link_layer(struct ib_device *ibdev, u32 port)
 {
 	return IB_LINK_LAYER_ETHERNET;
+}
+
+void rdma_rs_wait_for_exiting_namespaces(void)
+{
+	net_ns_barrier();
 }
 
 void rdma_rs_attr_init(struct device_attribute *attr)

@@ -83,6 +83,6 @@ impl Device {
 /// of `'a`.
 pub(crate) unsafe fn provider<'a, T>(device: *mut sys::ib_device) -> &'a T {
     // SAFETY: `Builder::register` stores the provider before the core can call back, and keeps it
-    // until `ib_unregister_device` has returned, after which there are no callbacks.
+    // until the device's `Allocation` is dropped, after which there are no callbacks.
     unsafe { &*(*device.cast::<sys::rdma_rs_device>()).provider.cast() }
 }

@@ -53,7 +53,7 @@ pub struct Request<'a, T: Verbs> {
 /// Each pointer is a work queue on a device of `T` that lives for `'a`.
 pub struct Table<'a, T> {
     slots: &'a [*mut sys::ib_wq],
-    _provider: PhantomData<T>,
+    _provider: PhantomData<fn(T) -> T>,
 }
 
 impl<T> Table<'_, T> {

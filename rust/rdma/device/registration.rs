@@ -25,7 +25,8 @@ use crate::{
 };
 use core::{
     marker::PhantomData,
-    mem, //
+    mem,
+    ptr, //
 };
 use kernel::{
     device::{
@@ -36,9 +37,11 @@ use kernel::{
     module::this_module,
     prelude::*,
     sync::{
+        aref::ARef,
         new_mutex,
         Arc,
-        Mutex, //
+        Mutex,
+        UniqueArc, //
     },
 };
 
@@ -54,51 +57,60 @@ pub struct Config {
     pub node_guid: [u8; 8],
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Unregistered,
+    /// The core's cache, which every event updates, exists.
+    Registered,
+    /// The core would never release a network device that it was given now.
+    Deallocated,
+}
+
 /// The ports of a device, for telling the core what happens to them.
 ///
 /// # Invariants
 ///
-/// `device` comes from `rdma_rs_device_alloc` and is owned by this value.
-#[pin_data(PinnedDrop)]
+/// `raw` comes from `rdma_rs_device_alloc`, and `device` is a reference to it.
+#[pin_data]
 pub struct Ports {
-    device: *mut sys::ib_device,
-    /// Whether the core's cache, which every event updates, exists.
+    raw: *mut sys::ib_device,
+    device: ARef<device::Device>,
     #[pin]
-    registered: Mutex<bool>,
+    stage: Mutex<Stage>,
 }
 
 // SAFETY: The core ties a device to no task.
 unsafe impl Send for Ports {}
-// SAFETY: Shared methods call the core under `registered`.
+// SAFETY: Shared methods call the core under `stage`.
 unsafe impl Sync for Ports {}
 
 impl Ports {
     /// The RDMA device that the ports belong to, for messages.
     pub fn device(&self) -> &device::Device {
-        // SAFETY: The device is initialised when it is allocated, and lives as long as `self`.
-        unsafe { device::Device::from_raw(sys::rdma_rs_device_dev(self.device).cast()) }
+        &self.device
     }
 
     /// Takes a port's GIDs from `netdev`, which is held until it is replaced or the device goes.
-    ///
-    /// Before registration this can fail for lack of memory.
     pub fn set_netdev(&self, port: u32, netdev: &NetDevice) -> Result {
-        // The first call allocates the table of ports, and the core has no lock for that.
-        let _serialised = self.registered.lock();
+        let stage = self.stage.lock();
+        if *stage == Stage::Deallocated {
+            return Err(ENODEV);
+        }
         // SAFETY: Both devices are valid, and the core checks the port number.
-        to_result(unsafe { sys::ib_device_set_netdev(self.device, netdev.as_raw(), port) })
+        to_result(unsafe { sys::ib_device_set_netdev(self.raw, netdev.as_raw(), port) })
     }
 
     /// Announces that a port has gone up or down. Returns false, having done nothing, unless the
     /// device is registered and has that port.
     pub fn report(&self, port: u32, active: bool) -> bool {
-        let registered = self.registered.lock();
+        let stage = self.stage.lock();
         // SAFETY: The device is valid, and its port count was set before it was shared.
-        if !*registered || !(1..=unsafe { (*self.device).phys_port_cnt }).contains(&port) {
+        let count = unsafe { (*self.raw).phys_port_cnt };
+        if *stage != Stage::Registered || !(1..=count).contains(&port) {
             return false;
         }
         let event = sys::ib_event {
-            device: self.device,
+            device: self.raw,
             element: sys::ib_event__bindgen_ty_1 { port_num: port },
             event: if active {
                 sys::IB_EVENT_PORT_ACTIVE
@@ -113,11 +125,39 @@ impl Ports {
     }
 }
 
-#[pinned_drop]
-impl PinnedDrop for Ports {
-    fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The device is ours and is not registered, since a `Registration` would hold us.
-        unsafe { sys::ib_dealloc_device(self.device) }
+/// The duty to call `ib_dealloc_device`. Once it is dropped, the core makes no more calls.
+struct Allocation(Arc<Ports>);
+
+impl Allocation {
+    fn new(parent: &device::Device) -> Result<Self> {
+        let memory = UniqueArc::new_uninit(GFP_KERNEL)?;
+        // SAFETY: The parent is valid, and is not used before `register`.
+        let raw = unsafe { sys::rdma_rs_device_alloc(raw_device(parent)) }.cast::<sys::ib_device>();
+        if raw.is_null() {
+            return Err(ENOMEM);
+        }
+        // SAFETY: Allocating a device initialises it, with one reference.
+        let device = unsafe { device::Device::get_device(sys::rdma_rs_device_dev(raw).cast()) };
+        let Ok(ports) = memory.pin_init_with(pin_init!(Ports {
+            raw,
+            device,
+            stage <- new_mutex!(Stage::Unregistered),
+        }));
+        Ok(Self(ports.into()))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        *self.0.stage.lock() = Stage::Deallocated;
+        // SAFETY: The device is not registered: a `Registration` unregisters it before dropping us.
+        unsafe {
+            // A failed registration can leave the device in the list that GID updates walk.
+            sys::ib_dealloc_device(self.0.raw);
+            // A network namespace that is exiting removes its view of the device's sysfs files on
+            // its own, and unregistering does not wait for that.
+            sys::rdma_rs_wait_for_exiting_namespaces();
+        }
     }
 }
 
@@ -125,8 +165,9 @@ impl PinnedDrop for Ports {
 pub struct Builder<'a, T: Provider> {
     parent: &'a device::Device<Bound>,
     name: &'static CStr,
-    ports: Arc<Ports>,
-    _provider: PhantomData<T>,
+    allocation: Allocation,
+    /// Invariant, since the verbs that are installed are those of exactly this type.
+    _provider: PhantomData<fn(T) -> T>,
 }
 
 impl<'a, T: Provider> Builder<'a, T> {
@@ -137,34 +178,22 @@ impl<'a, T: Provider> Builder<'a, T> {
         if config.ports == 0 || vectors == 0 || config.name.to_bytes().contains(&b'%') {
             return Err(EINVAL);
         }
-        let ports = Arc::try_pin_init(
-            try_pin_init!(Ports {
-                registered <- new_mutex!(false),
-                device: {
-                    // SAFETY: The parent is valid, and is not used before `register`.
-                    let device = unsafe { sys::rdma_rs_device_alloc(raw_device(parent)) };
-                    if device.is_null() {
-                        return Err(ENOMEM);
-                    }
-                    // INVARIANT: Nothing after this can fail.
-                    device.cast()
-                },
-            }),
-            GFP_KERNEL,
-        )?;
+        let allocation = Allocation::new(parent)?;
         // SAFETY: Nobody else knows of the device yet.
-        unsafe {
-            let device = ports.device;
+        to_result(unsafe {
+            let device = allocation.0.raw;
             (*device).node_type = sys::RDMA_NODE_IB_CA as u8;
             (*device).node_guid = u64::from_ne_bytes(config.node_guid);
             (*device).phys_port_cnt = config.ports;
             (*device).num_comp_vectors = vectors;
             (*device.cast::<sys::rdma_rs_device>()).req_notify_cq = Some(cq::req_notify_cq::<T>);
-        }
+            // This makes the core allocate its table of ports, for which it has no lock.
+            sys::ib_device_set_netdev(device, ptr::null_mut(), 1)
+        })?;
         let mut builder = Self {
             parent,
             name: config.name,
-            ports,
+            allocation,
             _provider: PhantomData,
         };
         builder.install(|ops| {
@@ -189,7 +218,7 @@ impl<'a, T: Provider> Builder<'a, T> {
         ops.set_uverbs_robust_udata(1);
         fill(&mut ops);
         // SAFETY: The device is not registered, and the core copies the entries that are set.
-        unsafe { sys::ib_set_device_ops(self.ports.device, &ops) }
+        unsafe { sys::ib_set_device_ops(self.allocation.0.raw, &ops) }
     }
 
     /// Adds memory windows.
@@ -232,51 +261,63 @@ impl<'a, T: Provider> Builder<'a, T> {
         self.install(counters::install_device::<T>);
     }
 
+    /// The device that does the DMA.
+    pub fn parent(&self) -> &device::Device {
+        self.parent
+    }
+
     /// The device's ports. A RoCE port needs its network device before registration.
     pub fn ports(&self) -> &Arc<Ports> {
-        &self.ports
+        &self.allocation.0
     }
 
     /// Registers the device. Verbs are called before this returns, even if it then fails.
-    pub fn register(mut self, provider: Arc<T>) -> Result<Registration<T>> {
+    ///
+    /// # Safety
+    ///
+    /// The result must be dropped, not leaked, before the parent is unbound or the module unloaded.
+    /// A bus abstraction can promise that by keeping it from the driver.
+    pub unsafe fn register(mut self, provider: Arc<T>) -> Result<Registration<T>> {
         let name = kernel::str::CString::try_from_fmt(fmt!("{}_%d", self.name))?;
         let group = Group::<T>::new()?;
         self.install(|ops| ops.device_group = group.as_raw());
-        let device = self.ports.device;
-        // SAFETY: The device is complete and was never registered, and the parent is bound. The
-        // provider and the group are kept until it is unregistered, which a failure implies.
-        to_result(unsafe {
-            (*device.cast::<sys::rdma_rs_device>()).provider = Arc::as_ptr(&provider).cast();
-            sys::ib_register_device(device, name.as_char_ptr(), raw_device(self.parent))
-        })?;
-        *self.ports.registered.lock() = true;
-        Ok(Registration {
+        let registration = Registration {
+            allocation: self.allocation,
             provider,
             _group: group,
-            ports: self.ports,
-        })
+        };
+        let ports = &registration.allocation.0;
+        // SAFETY: The device is complete and was never registered, and the parent is bound.
+        // Whatever the result, the provider and the group outlive the allocation.
+        to_result(unsafe {
+            let provider = Arc::as_ptr(&registration.provider);
+            (*ports.raw.cast::<sys::rdma_rs_device>()).provider = provider.cast();
+            sys::ib_register_device(ports.raw, name.as_char_ptr(), raw_device(self.parent))
+        })?;
+        *ports.stage.lock() = Stage::Registered;
+        Ok(registration)
     }
 }
 
 /// A registered device. Dropping it destroys every object on the device, and tells open contexts.
-///
-/// It must be dropped before the parent device is unbound, or DMA mappings outlive their device.
 pub struct Registration<T: Provider> {
+    /// Dropped first, as the core may use the other two until then.
+    allocation: Allocation,
     provider: Arc<T>,
     _group: Group<T>,
-    ports: Arc<Ports>,
 }
 
 // SAFETY: Any task may unregister a device, and the group's pointers point into the group.
 unsafe impl<T: Provider> Send for Registration<T> {}
-// SAFETY: A shared `Registration` gives access to nothing.
-unsafe impl<T: Provider> Sync for Registration<T> {}
 
 impl<T: Provider> Drop for Registration<T> {
     fn drop(&mut self) {
-        *self.ports.registered.lock() = false;
-        self.provider.quiesce();
-        // SAFETY: `register` succeeded, and what the callbacks use is dropped only after this.
-        unsafe { sys::ib_unregister_device(self.ports.device) }
+        let ports = &self.allocation.0;
+        let stage = mem::replace(&mut *ports.stage.lock(), Stage::Unregistered);
+        if stage == Stage::Registered {
+            self.provider.quiesce();
+            // SAFETY: `register` succeeded, and what the callbacks use is dropped only after this.
+            unsafe { sys::ib_unregister_device(ports.raw) }
+        }
     }
 }

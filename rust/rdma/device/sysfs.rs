@@ -86,8 +86,8 @@ unsafe fn resolve<'a, T: Verbs>(
     device: *mut sys::device,
     file: *mut sys::device_attribute,
 ) -> (&'a T, &'a Attribute<T>) {
-    // SAFETY: `device_del`, which `ib_unregister_device` calls, waits for running callbacks, and
-    // the group is dropped after that.
+    // SAFETY: `device_del` waits for running callbacks. The group and the provider are dropped only
+    // after it has returned for the device and for its views in other network namespaces.
     unsafe {
         (
             provider::<T>(sys::rdma_rs_device_from_dev(device)),

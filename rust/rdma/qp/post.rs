@@ -61,7 +61,7 @@ pub struct Sends<'a, T> {
     handle: &'a Handle,
     kind: Type,
     local_dma_key: u32,
-    _provider: PhantomData<T>,
+    _provider: PhantomData<fn(T) -> T>,
 }
 
 impl<'a, T: Verbs> Sends<'a, T> {

@@ -24,8 +24,7 @@ use rdma::device::{
     Attribute,
     Builder,
     Capabilities,
-    Config,
-    Registration, //
+    Config, //
 };
 
 /// Every power of two from 4 KiB to 2 MiB.
@@ -100,10 +99,7 @@ fn ethernet_limits(resources: &fw::ethernet::Resources) -> Capabilities {
 
 impl ManaIb {
     /// Brings a GDMA device up as an RDMA device.
-    pub(crate) fn register(
-        gdma: &Arc<gdma::Device>,
-        parent: &Device<Bound>,
-    ) -> Result<Registration<Self>> {
+    pub(crate) fn register(gdma: &Arc<gdma::Device>, parent: &Device<Bound>) -> Result {
         let (limits, features) = match gdma.kind() {
             Kind::Rdma => {
                 let limits = gdma.request(&fw::adapter::QueryLimits {})?;
@@ -168,12 +164,12 @@ impl ManaIb {
         };
         let device = Arc::new(device, GFP_KERNEL)?;
         gdma.watch_ports(device.clone())?;
-        let registration = builder.register(device.clone())?;
+        gdma.register(builder, device.clone())?;
         // The core could not be told of changes while it was registering the device.
         for number in 1..=ports {
             device.links.report_state(&gdma.port(number)?);
         }
-        Ok(registration)
+        Ok(())
     }
 
     /// The RoCE adapter, for a verb that the Ethernet device lacks.

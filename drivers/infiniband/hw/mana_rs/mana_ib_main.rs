@@ -57,24 +57,18 @@ kernel::auxiliary_device_table!(
     ]
 );
 
-/// The data of one bound auxiliary device.
-struct Driver {
-    _registration: rdma::device::Registration<ManaIb>,
-}
-
-impl gdma::Driver for Driver {
+impl gdma::Driver for ManaIb {
     const ID_TABLE: auxiliary::IdTable<()> = &DEVICES;
 
-    fn probe(gdma: &Arc<gdma::Device>, parent: &Device<Bound>) -> Result<Self> {
-        let _registration = ManaIb::register(gdma, parent)?;
-        Ok(Self { _registration })
+    fn probe(gdma: &Arc<gdma::Device>, parent: &Device<Bound>) -> Result {
+        Self::register(gdma, parent)
     }
 }
 
 #[pin_data]
 struct Module {
     #[pin]
-    _driver: gdma::Registration<Driver>,
+    _driver: gdma::Registration<ManaIb>,
 }
 
 impl InPlaceModule for Module {

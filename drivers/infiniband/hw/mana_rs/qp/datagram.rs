@@ -160,7 +160,9 @@ impl DatagramQp {
     #[inline]
     pub(super) fn post_send(&self, device: &ManaIb, requests: &mut Sends<'_, ManaIb>) -> Result {
         let mut queue = self.send.queue.lock();
-        if self.is_leaving() {
+        let is_leaving = self.is_leaving();
+        // Sends that the device still has are flushed only once it has been told to stop.
+        if is_leaving && !queue.is_with_device() {
             queue.set_mode(Mode::Flushing);
         }
         let key = requests.local_dma_key();
@@ -168,7 +170,7 @@ impl DatagramQp {
         let mut post_all = || {
             while let Some(request) = requests.first() {
                 let slot = queue.next_slot()?;
-                if queue.is_flushing() {
+                if is_leaving || queue.is_flushing() {
                     // Any opcode will do: the core drains a QP with an RDMA write.
                     queue.push_unposted(request.accept());
                     continue;
