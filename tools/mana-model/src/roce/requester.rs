@@ -161,9 +161,12 @@ impl Qp {
 
         let offset = (state.cursor - message.first) as u32 * self.attributes.mtu;
         let left = work.remote.length - offset;
-        let (length, next) = match message.is_read() {
-            true => (0, message.end),
-            false => (left.min(self.attributes.mtu), state.cursor + 1),
+        let piece = left.min(self.attributes.mtu);
+        // The bytes carried, the bytes named at the peer, and the next packet.
+        let (length, named, next) = match (message.is_read(), state.recovering) {
+            (true, false) => (0, left, message.end),
+            (true, true) => (0, piece, state.cursor + 1),
+            (false, _) => (piece, left, state.cursor + 1),
         };
         let payload = engine.gather(
             self.parents.pd_id,
@@ -179,7 +182,8 @@ impl Qp {
                 return false;
             }
         };
-        let (last, psn) = (next == message.end, state.psn(state.cursor));
+        let last = next == message.end || message.is_read();
+        let psn = state.psn(state.cursor);
         let reliable = self.transport == Transport::Rc;
         let packet = Packet {
             operation: work.operation,
@@ -191,7 +195,7 @@ impl Qp {
             remote: Sge {
                 address: work.remote.address.wrapping_add(offset.into()),
                 key: work.remote.key,
-                length: left,
+                length: named,
             },
             immediate: work.immediate.filter(|_| last),
             payload: &payload,

@@ -69,7 +69,7 @@ impl Qp {
             engine.rdma_counters.bump("dup_rx_requests");
         }
         let result = match packet.operation {
-            Operation::Read => self.answer_read(engine, packet, duplicate),
+            Operation::Read => self.answer_read(engine, packet),
             _ if duplicate => Ok(()),
             _ => self.place(engine, packet),
         };
@@ -159,16 +159,12 @@ impl Qp {
             .map_err(Rejection::Access)
     }
 
-    fn answer_read(
-        &mut self,
-        engine: &mut Engine,
-        request: &Packet,
-        duplicate: bool,
-    ) -> Result<(), Rejection> {
+    fn answer_read(&mut self, engine: &mut Engine, request: &Packet) -> Result<(), Rejection> {
         let (remote, mtu) = (request.remote, self.attributes.mtu);
         self.check_remote(engine, remote, REMOTE_READ)?;
         let count = remote.length.div_ceil(mtu).max(1);
-        if !duplicate {
+        // A repeated read is answered again, and is new if it reaches further than before.
+        if psn_distance(self.responder.expected_psn, request.psn + count) > 0 {
             if self.responder.incoming.is_some() {
                 return Err(Rejection::Invalid);
             }
