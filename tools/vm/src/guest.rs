@@ -287,8 +287,7 @@ fn outcomes(commands: &[String], output: &str) -> Vec<Outcome> {
 fn problems(console: &str, output: &str, ending: Ending) -> Vec<String> {
     let reports = console::unexpected_reports(console);
     let mut problems: Vec<_> = reports.iter().map(ToString::to_string).collect();
-    let finished = console.contains("mana-vm: finished");
-    if let Some(cause) = ending.cut_short.or((!finished).then(|| "stopped".into())) {
+    if let Some(cause) = ending.cut_short {
         problems.push(format!(
             "the guest {cause}. Its last output:\n{}\nIts console:\n{}",
             process::tail(&output.replace(STATUS_MARK, "exit status "), 10),
@@ -323,7 +322,11 @@ mod tests {
     fn a_guest_that_stops_early_or_leaves_findings_is_a_problem() {
         let finished = "[ 9.0] mana-vm: finished\n";
         assert!(problems(finished, "", Ending::default()).is_empty());
-        assert_eq!(problems("[ 1.0] booting\n", "", Ending::default()).len(), 1);
+        let stopped = Ending {
+            cut_short: Some("stopped".into()),
+            ..Ending::default()
+        };
+        assert!(problems("[ 1.0] last words\n", "", stopped)[0].contains("last words"));
         let findings = Ending {
             model_failure: Some("leak".into()),
             ..Ending::default()

@@ -206,13 +206,15 @@ impl Machine<'_> {
             Daemon::spawn(qemu, &log)?
         };
         let mut output = Follower::open(&self.directory.join("output.log"), self.guest.echo)?;
-        let mut oops = OopsWatch::open(&self.directory.join("console.log"))?;
+        let mut console = ConsoleWatch::open(&self.directory.join("console.log"))?;
         let start = Instant::now();
         loop {
             let status = qemu.wait(5 * POLL)?;
-            output.echo(status.is_some())?;
+            let progress = console.progress()?;
+            output.echo(status.is_some() || progress != Progress::Running)?;
             match status {
-                Some(status) if status.success() => return Ok(None),
+                _ if progress == Progress::Finished => return Ok(None),
+                Some(status) if status.success() => return Ok(Some("stopped".into())),
                 Some(status) => {
                     let log = files::read(&log)?;
                     return Ok(Some(format!("lost QEMU ({status}): {}", log.trim())));
@@ -222,7 +224,7 @@ impl Machine<'_> {
                     let seconds = self.guest.timeout.as_secs();
                     return Ok(Some(format!("timed out after {seconds} s")));
                 }
-                None if oops.is_overdue()? => {
+                None if progress == Progress::Crashed => {
                     return Ok(Some("was ended after an oops".into()));
                 }
                 None => {}
@@ -291,39 +293,77 @@ impl Follower {
     }
 }
 
-/// Notices an oops that no test expected.
-struct OopsWatch {
-    file: File,
-    console: Vec<u8>,
-    /// When the latest oops that is not yet judged appeared.
-    seen: Option<Instant>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Progress {
+    Running,
+    /// Init has run every command.
+    Finished,
+    /// An oops that no test expected came more than [`AFTER_OOPS`] ago.
+    Crashed,
 }
 
-impl OopsWatch {
+/// Reads the console as it grows.
+struct ConsoleWatch {
+    file: File,
+    text: Vec<u8>,
+    /// How much of `text` has been searched. It ends with a line.
+    searched: usize,
+    /// When the first oops that is not yet judged appeared.
+    oops: Option<Instant>,
+}
+
+impl ConsoleWatch {
     fn open(path: &Path) -> Result<Self> {
         Ok(Self {
             file: File::open(path)?,
-            console: Vec::new(),
-            seen: None,
+            text: Vec::new(),
+            searched: 0,
+            oops: None,
         })
     }
 
-    /// Whether such an oops came more than [`AFTER_OOPS`] ago.
-    fn is_overdue(&mut self) -> Result<bool> {
-        let known = self.console.len();
-        self.file.read_to_end(&mut self.console)?;
-        if String::from_utf8_lossy(&self.console[known..]).contains("Oops") {
-            self.seen.get_or_insert_with(Instant::now);
+    fn progress(&mut self) -> Result<Progress> {
+        self.file.read_to_end(&mut self.text)?;
+        let last_newline = self.text.iter().rposition(|&byte| byte == b'\n');
+        let whole = last_newline.map_or(0, |index| index + 1);
+        let news = String::from_utf8_lossy(&self.text[self.searched..whole]);
+        self.searched = whole;
+        if news.contains("mana-vm: finished") {
+            return Ok(Progress::Finished);
+        }
+        if news.contains("Oops") {
+            self.oops.get_or_insert_with(Instant::now);
         }
         // It is judged late, when all of its text is there to match an expectation.
-        if self.seen.is_some_and(|seen| seen.elapsed() > AFTER_OOPS) {
-            let reports = console::unexpected_reports(&String::from_utf8_lossy(&self.console));
+        if self.oops.take_if(|at| at.elapsed() > AFTER_OOPS).is_some() {
+            let reports = console::unexpected_reports(&String::from_utf8_lossy(&self.text));
             let is_oops = |report: &console::Report| report.headline.starts_with("Oops");
             if reports.iter().any(is_oops) {
-                return Ok(true);
+                return Ok(Progress::Crashed);
             }
-            self.seen = None;
         }
-        Ok(false)
+        Ok(Progress::Running)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_console_shows_an_unexpected_oops_and_the_end() {
+        let mut log = tempfile::NamedTempFile::new().unwrap();
+        let mut watch = ConsoleWatch::open(log.path()).unwrap();
+        let mut long_after = |text: &str| {
+            log.write_all(text.as_bytes()).unwrap();
+            let at_once = watch.progress().unwrap();
+            watch.oops = watch.oops.map(|at| at - 2 * AFTER_OOPS);
+            (at_once, watch.progress().unwrap())
+        };
+        let running = (Progress::Running, Progress::Running);
+        assert_eq!(long_after("mana_test: expect Oops\nOops: 0\n"), running);
+        assert_eq!(long_after("mana_test: end\nOops: 1\n").1, Progress::Crashed);
+        assert_eq!(long_after("mana-vm: fini"), running);
+        assert_eq!(long_after("shed\n").0, Progress::Finished);
     }
 }
