@@ -24,6 +24,7 @@ pub struct End<'cq, 'pd> {
     pub sends: &'cq CompletionQueue<'pd>,
     pub receives: &'cq CompletionQueue<'pd>,
     pub qp: QueuePair<'cq, 'pd>,
+    pub transport: Transport,
     gid: Gid,
 }
 
@@ -56,6 +57,7 @@ pub fn run(
             sends: &sends[i],
             receives: &receives[i],
             qp: pds[i].create_qp(&sends[i], &receives[i], &config)?,
+            transport: config.transport,
             gid: contexts[i].gid(1, hosts[i].gid_index)?,
         })
     })?;

@@ -240,6 +240,10 @@ fn carry<'pd>(
             remote,
         });
     }
+    if b.transport == Transport::Uc && Model::is_present() {
+        // UC drops a message that overtakes the doorbell of its receive. This flushes doorbells.
+        Model::adapter(1)?.stats()?;
+    }
     a.send(requests)?;
     (0..)
         .zip(messages)
