@@ -185,6 +185,8 @@ impl Machine<'_> {
                 "socket": {"type": "unix", "path": format!("/run/sockets/adapter{index}")},
                 // In milliseconds. QEMU gives up on a device after 5 s, too soon on a busy host.
                 "x-msg-timeout": PATIENCE.as_millis(),
+                // Each adapter has its own socket, so a posted doorbell could be overtaken.
+                "x-no-posted-writes": true,
             });
             add(&format!("-device {device}"));
         }
