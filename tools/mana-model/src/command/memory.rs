@@ -167,7 +167,8 @@ impl Adapter {
     fn region_mr(&mut self, request: &Request, pd_id: u32, start: u64) -> Result<Mr, Refusal> {
         let region = self.complete_region(request.u64("region"))?;
         let length = region.length;
-        let congruent = start % region.page_size() == region.offset;
+        let zero_based = request.u32("mr_type") == MR_ZERO_BASED;
+        let congruent = zero_based || start % region.page_size() == region.offset;
         well_formed(congruent, "the address and the region's offset differ")?;
         allowed(start.checked_add(length - 1).is_some(), "the MR wraps")?;
         Ok(Mr {

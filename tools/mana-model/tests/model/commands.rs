@@ -99,3 +99,17 @@ fn the_trace_names_fields_and_leaves_out_the_statistics_poll() {
     let total = guest.ask("stats")["command_total"].as_u64();
     assert_eq!(total, before["command_total"].as_u64().map(|n| n + 2));
 }
+
+#[test]
+fn a_zero_based_mr_may_start_inside_a_page() {
+    let mut guest = Guest::new("");
+    let (mut qp, _) = guest.connect(Guest::uc_qp);
+    let region = quad(
+        &guest.ok(25, 0, &le![5u64, 77u64, 1u32, 1u32, guest.buffer]),
+        0,
+    );
+    let mr = guest.ok(31, 0, &le![guest.pd, 4u64, region, 1u64, 0u128]);
+    guest.write(guest.buffer + 77, b"hello");
+    guest.post_send(&mut qp, 5, &[(1, word(&mr, 2), 4)], PAGE);
+    assert_eq!(guest.read(guest.buffer + PAGE, 4), b"ello");
+}
