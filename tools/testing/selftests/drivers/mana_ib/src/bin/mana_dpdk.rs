@@ -63,6 +63,16 @@ fn arrivals(testpmd: &Testpmd, length: usize) -> Vec<u32> {
     output.split(&ours).skip(1).filter_map(queue).collect()
 }
 
+/// The packets that each live send queue of an adapter has sent.
+fn sent_by_queue(device: &Device) -> Result<Vec<u64>> {
+    let objects = device.model()?.ask("objects")?;
+    let queues = objects["wqs"].as_array().context("wqs")?.iter();
+    let send_queues = queues.filter(|queue| queue["type"] == "sq");
+    send_queues
+        .map(|queue| queue["packets"].as_u64().context("packets"))
+        .collect()
+}
+
 /// Runs `traffic`, after which both netdevs must work again and nothing may be left behind.
 fn with_ports(traffic: impl FnOnce(&[Device; 2]) -> Result<()>) -> Result<()> {
     let network = device::borrow_network()?;
@@ -110,8 +120,12 @@ fn testpmd_to_testpmd(queues: u32) -> Result<()> {
             waited.with_context(|| testpmd.process.transcript())?;
             testpmd.ask("stop")?;
         }
-        for (mut testpmd, queue) in sides {
-            assert_eq!(testpmd.counter("tx_good_packets")?, total);
+        for ((mut testpmd, queue), device) in sides.into_iter().zip(devices) {
+            // DPDK counts a burst as sent only during the next one, so ask the device.
+            assert_eq!(
+                sent_by_queue(device)?,
+                vec![u64::from(BURST); queues as usize]
+            );
             assert_eq!(testpmd.counter("rx_good_packets")?, total);
             assert_eq!(arrivals(&testpmd, LENGTH), vec![queue; total as usize]);
             testpmd.quit()?;

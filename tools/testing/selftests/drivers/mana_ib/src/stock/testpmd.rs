@@ -58,7 +58,7 @@ impl Testpmd {
         Ok(self.process.output().split_off(start))
     }
 
-    /// A counter of `show port xstats`, such as `tx_good_packets` or `rx_good_packets`.
+    /// A counter of `show port xstats`, such as `rx_good_packets`.
     pub fn counter(&mut self, name: &str) -> Result<u64> {
         let counters = self.ask("show port xstats 0")?;
         let value = |line: &str| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok();

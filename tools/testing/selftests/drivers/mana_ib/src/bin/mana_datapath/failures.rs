@@ -249,7 +249,6 @@ fn work_is_flushed(transport: Transport, stop: impl Fn(&End) -> Result<()>) -> R
         post_message(near, id, 100)?;
     }
     near.qp.receives.arm()?;
-    model(near)?.stats()?;
     stop(near)?;
     let woken = near.qp.receives.take_event(system::PATIENCE)?;
     ensure!(woken, "the flush raised no completion event");

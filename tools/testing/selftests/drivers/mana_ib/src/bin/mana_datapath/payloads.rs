@@ -129,7 +129,6 @@ fn rc_fence_waits_for_a_read() -> Result<()> {
     model.ask("stall queue=rc")?;
     near.qp.post_send(&read)?;
     near.qp.post_send(&write)?;
-    model.stats()?;
     model.ask("stall state=off")?;
     near.qp.sends.expect(1, status::SUCCESS)?;
     near.qp.sends.expect(2, status::SUCCESS)?;
