@@ -8,6 +8,8 @@ use crate::queue::Wqe;
 
 const FIN_AND_PUSH: u8 = 0x09;
 const CONGESTION_WINDOW_REDUCED: u8 = 0x80;
+/// The least that TCP uses. With the size of the headers, it bounds what one WQE can produce.
+const MIN_SEGMENT: usize = 8;
 const MAX_SEGMENTED_HEADERS: usize = 256;
 
 fn put16(frame: &mut [u8], at: usize, value: u16) {
@@ -43,7 +45,7 @@ pub fn apply(wqe: &Wqe, frame: Vec<u8>) -> Option<Vec<Vec<u8>>> {
 }
 
 fn segment(frame: &[u8], header_size: usize, mss: usize) -> Option<Vec<Vec<u8>>> {
-    let ip = Headers::parse(frame).filter(|ip| ip.protocol == Some(TCP) && mss > 0)?;
+    let ip = Headers::parse(frame).filter(|ip| ip.protocol == Some(TCP) && mss >= MIN_SEGMENT)?;
     if !(ip.transport + 20..=MAX_SEGMENTED_HEADERS).contains(&header_size) {
         return None;
     }
