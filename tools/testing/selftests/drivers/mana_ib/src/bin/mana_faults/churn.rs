@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Takes the driver, the device or the programs away, again and again, under RC and DPDK traffic.
+
+use mana_selftests::ktap::Test;
+use mana_selftests::{system, tests, Context, Device, Result};
+
+use crate::rig::{Network, Rig};
+use crate::setting;
+use crate::subjects::{Binding, Subject};
+use crate::traffic::{DpdkTraffic, RcTraffic};
+
+const HOURS: u64 = 3 * 3600;
+
+pub fn tests() -> Vec<Test> {
+    tests![
+        churn_kill => HOURS,
+        churn_suspend => HOURS,
+        churn_rebind => HOURS,
+        churn_reload => HOURS,
+        churn_reset => HOURS,
+    ]
+}
+
+fn rounds() -> Result<u64> {
+    setting("MANA_ROUNDS", 2)
+}
+
+/// Runs `round` on fresh traffic, `count` times. After each, no object or pinned page may remain.
+fn under_traffic(
+    count: u64,
+    round: impl Fn(&mut Rig, RcTraffic, &mut DpdkTraffic) -> Result<()>,
+) -> Result<()> {
+    Rig::run(Network::Up, |rig| {
+        DpdkTraffic::introduce()?;
+        let once = |rig: &mut Rig| {
+            let mut dpdk = DpdkTraffic::start()?;
+            let mut rc = RcTraffic::start()?;
+            dpdk.await_echo()?;
+            rc.expect_flowing()?;
+            round(rig, rc, &mut dpdk)?;
+            dpdk.finish()?;
+            rig.expect_level(&rig.start)?;
+            rig.expect_empty_quarantine()?;
+            rig.expect_no_report()
+        };
+        (1..=count).try_for_each(|number| once(rig).context(format!("round {number}")))?;
+        // The last round's device works as well.
+        RcTraffic::start().map(drop)
+    })
+}
+
+fn churn_kill() -> Result<()> {
+    under_traffic(rounds()?, |_, rc, dpdk| {
+        dpdk.kill();
+        drop(rc);
+        Ok(())
+    })
+}
+
+/// The host takes only the RoCE device away, so one DPDK process must run through all the rounds.
+fn churn_suspend() -> Result<()> {
+    Rig::run(Network::Up, |rig| {
+        DpdkTraffic::introduce()?;
+        let dpdk = DpdkTraffic::start()?;
+        dpdk.await_echo()?;
+        let with_dpdk = rig.level()?;
+        let once = || {
+            let rc = RcTraffic::start()?;
+            rig.model.ask("suspend")?;
+            rc.expect_device_fatal()?;
+            dpdk.await_echo()?;
+            rig.model.ask("resume")?;
+            rig.expect_level(&with_dpdk)?;
+            system::wait_for("the device", || Ok(Device::roce(0).is_ok()))?;
+            rig.expect_empty_quarantine()
+        };
+        (1..=rounds()?).try_for_each(|number| once().context(format!("round {number}")))?;
+        RcTraffic::start()?;
+        dpdk.finish()
+    })
+}
+
+fn churn_rebind() -> Result<()> {
+    under_traffic(rounds()?, |_, rc, _| {
+        let mut bindings = [
+            Binding::new(0, "mana.rdma.")?,
+            Binding::new(0, "mana.eth.")?,
+        ];
+        bindings.iter_mut().try_for_each(Subject::undo)?;
+        rc.expect_device_fatal()?;
+        Ok(bindings.iter_mut().try_for_each(|each| each.apply(None))?)
+    })
+}
+
+fn churn_reload() -> Result<()> {
+    under_traffic(rounds()?, |_, rc, _| {
+        system::run("rmmod mana_ib")?;
+        rc.expect_device_fatal()?;
+        system::run("modprobe mana_ib").map(drop)
+    })
+}
+
+fn churn_reset() -> Result<()> {
+    under_traffic(setting("MANA_RESETS", 1)?, |rig, rc, dpdk| {
+        rig.reset_while(|| {
+            rc.expect_device_fatal()?;
+            // It would come back by itself, 15 s after the event, in the middle of our counting.
+            dpdk.kill();
+            Ok(())
+        })
+    })
+}
