@@ -11,7 +11,7 @@ MAKEFLAGS += --no-print-directory
 
 # The user's settings reach a command through the environment and unexpanded,
 # so that quotes, dollars and newlines in them stay text.
-SETTINGS := ADAPTERS APPEND CMD DRIVER KDIR KERNEL MEMORY MODEL ROOT SHARE SUITE TIMEOUT
+SETTINGS := ADAPTERS APPEND CMD DRIVER KDIR KERNEL MEMORY MODEL ONLY ROOT SHARE SUITE TIMEOUT
 $(foreach name,$(SETTINGS),$(eval export MANA_MAKE_$(name) := $$(value $(name))))
 unexport $(SETTINGS)
 # $(call option,name,SETTING) gives --name=value if SETTING is set.
@@ -73,6 +73,14 @@ check-arm64: ## Cross-build the module for arm64, with 4 KiB and 64 KiB pages
 .PHONY: check-in-tree
 check-in-tree: ## Build in an overlaid tree as =m and =y, boot both, and run run_kselftest.sh
 	@$(VM) check-in-tree
+
+.PHONY: guards
+guards: ## Remove each guard from a copy of the driver, and see a test fail [ONLY=name]
+	@$(VM) guards $(call option,only,ONLY)
+
+.PHONY: rows
+rows: ## Test the C driver's known faults on both drivers, and update the manual [ONLY=regex]
+	@$(VM) rows $(call option,only,ONLY) $(call option,driver,DRIVER) $(call option,kernel,KERNEL)
 
 .PHONY: overlay
 overlay: ## Add the driver, its manual and its selftests to the kernel tree KDIR

@@ -9,6 +9,7 @@ mod builds;
 mod cache;
 mod console;
 mod files;
+mod guards;
 mod guest;
 mod in_tree;
 mod kernel;
@@ -21,6 +22,7 @@ mod package;
 mod process;
 mod programs;
 mod root;
+mod rows;
 mod suite;
 mod test;
 mod workspace;
@@ -71,6 +73,14 @@ enum Action {
     CheckArm64,
     /// Builds the driver and its selftests in a kernel tree, and runs them.
     CheckInTree,
+    /// Removes each of the driver's guards from a copy, and expects a test to fail.
+    Guards {
+        /// A part of a guard's name.
+        #[arg(long, default_value = "")]
+        only: String,
+    },
+    /// Runs the test of each known fault on both drivers, and updates the manual's table.
+    Rows(rows::Options),
 }
 
 #[derive(Args)]
@@ -136,6 +146,8 @@ fn run(options: Options) -> Result<()> {
         Action::CheckModules => conclude(&builds::external(workspace)?),
         Action::CheckArm64 => conclude(&builds::arm64(workspace)),
         Action::CheckInTree => conclude(&in_tree::check(workspace)),
+        Action::Guards { only } => guards::run(workspace, &only),
+        Action::Rows(options) => rows::run(workspace, &options),
         Action::Overlay => {
             let tree = options
                 .kdir
