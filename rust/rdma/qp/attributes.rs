@@ -189,6 +189,11 @@ impl Change {
             _ => current,
         };
         let next = self.attributes.state.unwrap_or(current);
+        // The core's table lacks this one step, which programs take when they give up on a QP.
+        let current = match (current, next) {
+            (State::Reset, State::Error) => State::Init,
+            _ => current,
+        };
         // SAFETY: The core indexes tables with both states and the type, which are valid values.
         let allowed = unsafe {
             sys::ib_modify_qp_is_ok(current as u32, next as u32, self.kind as u32, self.mask)
