@@ -44,6 +44,8 @@ pub(crate) struct Channel {
     users: Srcu,
     /// The PCI function.
     pub(crate) parent: ARef<device::Device>,
+    /// How often the host has taken the RDMA device away and brought it back.
+    pub(crate) rdma_servicings: Atomic<u32>,
     #[pin]
     pub(crate) mailbox: Mailbox,
     #[pin]
@@ -72,6 +74,7 @@ impl Channel {
                 open: Atomic::new(false),
                 users <- new_srcu!("gdma::Channel"),
                 parent: parent.into(),
+                rdma_servicings: Atomic::new(0),
                 mailbox <- Mailbox::new(info.max_request),
                 quarantine <- Quarantine::new(),
                 cq_table <- CqTable::new(),

@@ -173,7 +173,7 @@ impl UserDoorbell {
             object: Arc::new(object, GFP_KERNEL)?,
             index,
             // SAFETY: The frame is inside the BAR, and firmware has set it aside for a process.
-            page: unsafe { IoPage::new(frame) },
+            page: unsafe { IoPage::new(device.parent(), frame) },
         })
     }
 
@@ -188,9 +188,8 @@ impl UserDoorbell {
     }
 
     /// The page, for `mmap`.
-    pub fn page(&self) -> Result<&IoPage> {
-        // After unbinding, the frame may come to belong to another device.
-        self.object.channel.enter().map(|_| &self.page)
+    pub fn page(&self) -> &IoPage {
+        &self.page
     }
 }
 

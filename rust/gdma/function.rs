@@ -22,7 +22,8 @@ use kernel::{
         aref::ARef,
         atomic::{
             Atomic,
-            Full, //
+            Full,
+            Relaxed, //
         },
         global_lock,
         Arc, //
@@ -129,9 +130,8 @@ impl Attachment {
 
         if !ptr::eq(auxiliary, ethernet) {
             let earlier = epoch.rdma.replace(auxiliary.into());
-            // The host has serviced the RDMA engine, and may hand out its old handles again.
             if earlier.is_some_and(|earlier| !ptr::eq(&*earlier, auxiliary)) {
-                epoch.channel.quarantine.stop_retrying();
+                epoch.channel.rdma_servicings.add(1, Relaxed);
             }
         }
 

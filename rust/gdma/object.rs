@@ -12,6 +12,7 @@ use crate::{
     Command,
     Device,
     Failure,
+    Kind,
     Region,
     Ring, //
 };
@@ -65,6 +66,8 @@ struct Undo {
     envelope: Envelope,
     body: [u8; MAX_DESTROY_BODY],
     length: u8,
+    /// For an object of the RDMA device, the channel's count of servicings when it was made.
+    servicings: Option<u32>,
 }
 
 struct Parent(Arc<Object>);
@@ -120,7 +123,10 @@ impl Record {
         // Firmware may have freed the handle along with a parent.
         let mut parents = self.parents.iter().flatten();
         let orphaned = parents.any(|parent| parent.0.state.load(Relaxed) != LIVE);
-        let undo = self.undo.as_ref().filter(|_| !orphaned);
+        // Or in servicing the RDMA device.
+        let now = channel.rdma_servicings.load(Relaxed);
+        let is_current = |undo: &&Undo| !orphaned && undo.servicings.is_none_or(|then| then == now);
+        let undo = self.undo.as_ref().filter(is_current);
         let undo = undo.ok_or(Failure::Unknown(EPROTO))?;
         match channel.send(undo.envelope, &undo.body[..undo.length.into()], &mut [])? {
             Progress::Done => Ok(()),
@@ -145,7 +151,7 @@ const UNKNOWN: u32 = 2;
 
 /// An object in firmware. Dropping it destroys it, and may sleep.
 pub struct Object {
-    pub(crate) channel: Arc<Channel>,
+    channel: Arc<Channel>,
     handle: u64,
     state: Atomic<u32>,
     children: Atomic<usize>,
@@ -180,6 +186,8 @@ impl Object {
             envelope: device.envelope::<D>(Purpose::Destroy),
             body,
             length: size_of::<D>() as u8,
+            servicings: (device.kind() == Kind::Rdma)
+                .then(|| channel.rdma_servicings.load(Relaxed)),
         });
         Ok(Self {
             channel: channel.clone(),

@@ -125,14 +125,6 @@ impl Quarantine {
         }
     }
 
-    /// Keeps what is held now until the device is quiet.
-    pub(crate) fn stop_retrying(&self) {
-        for mut record in self.take() {
-            record.note(Failure::Unknown(ESTALE));
-            self.keep(record);
-        }
-    }
-
     /// Frees everything, now and from now on. Only for a channel that has been torn down.
     pub(crate) fn release(&self) {
         self.inner.lock().device_is_quiet = true;

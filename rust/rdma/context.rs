@@ -4,6 +4,7 @@
 
 use crate::{
     device::provider,
+    log::raw_device,
     object::{
         status,
         Object, //
@@ -12,11 +13,15 @@ use crate::{
     udata::Response, //
 };
 use kernel::{
+    device::Device,
     error::to_result,
     prelude::*,
-    sync::atomic::{
-        Atomic,
-        Relaxed, //
+    sync::{
+        aref::ARef,
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
     },
 };
 
@@ -36,6 +41,7 @@ pub trait Verbs: Send + Sync + Sized + 'static {
 
 /// A page of device registers that may be mapped into a process.
 pub struct IoPage {
+    owner: ARef<Device>,
     frame: usize,
 }
 
@@ -44,9 +50,11 @@ impl IoPage {
     ///
     /// # Safety
     ///
-    /// The page must hold device registers through which a process cannot harm the kernel.
-    pub unsafe fn new(frame: usize) -> Self {
-        Self { frame }
+    /// Whenever `owner` is bound, the page must hold registers of it through which a process cannot
+    /// harm the kernel.
+    pub unsafe fn new(owner: &Device, frame: usize) -> Self {
+        let owner = owner.into();
+        Self { owner, frame }
     }
 }
 
@@ -146,8 +154,12 @@ unsafe extern "C" fn mmap<T: Verbs>(
         let page = unsafe {
             provider::<T>((*context).device).mmap(data::<T>(context), sys::rdma_rs_vma_pgoff(vma))
         }?;
+        // SAFETY: The context's device is registered, so its DMA device is set.
+        if raw_device(&page.owner) != unsafe { (*(*context).device).dma_device } {
+            return Err(EINVAL);
+        }
         // SAFETY: This is the `mmap` verb that `rdma_user_mmap_io` must be called from, and the
-        // maker of the `IoPage` vouched for the frame.
+        // maker of the `IoPage` vouched for the frame. The mapping ends before the unbinding.
         to_result(unsafe { sys::rdma_rs_mmap_io_page(context, vma, page.frame) })
     })
 }

@@ -248,6 +248,9 @@ unsafe extern "C" fn modify_qp<T: Verbs>(
             (provider, inner, Change::new(inner.kind, attr, mask as u32)?)
         };
         provider.modify_qp(&inner.data, &change)?;
+        if change.attributes.state == Some(State::Reset) {
+            inner.handle.reset();
+        }
         if let Some(port) = change.attributes.port {
             inner.handle.set_port(port);
         }

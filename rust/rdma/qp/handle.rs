@@ -65,8 +65,8 @@ pub(crate) struct Owner {
 #[pin_data]
 pub struct Handle {
     qp: Atomic<*mut sys::ib_qp>,
-    /// Even, and unlike an address never used twice.
-    serial: u64,
+    /// Ties requests to this QP since its last reset.
+    serial: Atomic<u64>,
     port: Atomic<u32>,
     /// The addresses of the CQs, only ever compared.
     send_cq: usize,
@@ -80,13 +80,18 @@ unsafe impl Send for Handle {}
 // SAFETY: The QP is dereferenced only under the lock.
 unsafe impl Sync for Handle {}
 
+/// An even number that, unlike an address, is never used twice.
+fn new_serial() -> u64 {
+    static NEXT: Atomic<u64> = Atomic::new(0);
+    NEXT.fetch_add(2, Relaxed)
+}
+
 impl Handle {
     pub(super) fn new(attr: &sys::ib_qp_init_attr) -> Result<Arc<Self>> {
-        static SERIAL: Atomic<u64> = Atomic::new(0);
         Arc::pin_init(
             pin_init!(Self {
                 qp: Atomic::new(ptr::null_mut()),
-                serial: SERIAL.fetch_add(2, Relaxed),
+                serial: Atomic::new(new_serial()),
                 port: Atomic::new(attr.port_num),
                 send_cq: attr.send_cq.addr(),
                 recv_cq: attr.recv_cq.addr(),
@@ -110,6 +115,11 @@ impl Handle {
         self.qp.store(ptr::null_mut(), Relaxed);
     }
 
+    /// Voids every [`RequestId`], since a consumer may free the requests of a QP that it has reset.
+    pub(super) fn reset(&self) {
+        self.serial.store(new_serial(), Relaxed);
+    }
+
     pub(super) fn set_port(&self, port: u32) {
         self.port.store(port, Relaxed);
     }
@@ -118,7 +128,7 @@ impl Handle {
     pub(super) fn request_id(&self, side: Side, wr_id: u64) -> RequestId {
         RequestId {
             wr_id,
-            queue: self.serial | side as u64,
+            queue: self.serial.load(Relaxed) | side as u64,
         }
     }
 
@@ -133,11 +143,10 @@ impl Handle {
             Side::Receive => self.recv_cq,
         };
         let raw = self.qp.load(Relaxed);
-        (request.queue & !1 == self.serial && own_cq == cq.addr() && !raw.is_null()).then(|| {
-            Owner {
-                raw,
-                port: self.port.load(Relaxed),
-            }
+        let is_ours = request.queue & !1 == self.serial.load(Relaxed);
+        (is_ours && own_cq == cq.addr() && !raw.is_null()).then(|| Owner {
+            raw,
+            port: self.port.load(Relaxed),
         })
     }
 

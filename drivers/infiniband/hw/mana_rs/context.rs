@@ -28,7 +28,7 @@ impl rdma::context::Verbs for ManaIb {
 
     fn mmap<'a>(&self, doorbell: &'a UserDoorbell, page_offset: usize) -> Result<&'a IoPage> {
         match page_offset {
-            0 => doorbell.page(),
+            0 => Ok(doorbell.page()),
             _ => Err(self.refuse(EINVAL, fmt!("nothing to map at page {page_offset}"))),
         }
     }

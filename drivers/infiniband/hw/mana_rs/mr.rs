@@ -58,11 +58,17 @@ impl Key {
     ) -> Result<Self> {
         let command = CreateKey::new(pd.object.handle(), target, access);
         let (object, reply) = device.gdma.create(&command, uses)?;
-        // Each kind is sure to have only one of the two.
-        fw::valid(match target {
-            Target::Window(_) => reply.rkey,
-            _ => reply.lkey,
-        })?;
+        // Firmware need not fill in a key that has no use.
+        let is_window = matches!(target, Target::Window(_));
+        if !is_window {
+            fw::valid(reply.lkey)?;
+        }
+        if is_window
+            || access.contains(Access::REMOTE_READ)
+            || access.contains(Access::REMOTE_WRITE)
+        {
+            fw::valid(reply.rkey)?;
+        }
         Ok(Self {
             object,
             lkey: reply.lkey,
