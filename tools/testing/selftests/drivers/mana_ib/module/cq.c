@@ -2,7 +2,7 @@
 /* Completion queues: creation, notification and polling. */
 
 #include <linux/percpu.h>
-#include <linux/sched/clock.h>
+#include <linux/timekeeping.h>
 #include <linux/uaccess.h>
 
 #include "kverbs.h"
@@ -156,14 +156,14 @@ static int poll_driver(struct ib_cq *cq, struct kverbs_poll *arg, struct kverbs_
 	memset(wcs, UNSET_BYTE, arg->count * sizeof(*wcs));
 
 	flags = kverbs_enter_atomic();
-	start = local_clock();
+	start = ktime_get_ns();
 	for (u32 call = 0; call < arg->calls && total < arg->count; call++) {
 		found = ib_poll_cq(cq, min(arg->batch, arg->count - total), wcs + total);
 		if (found < 0)
 			break;
 		total += found;
 	}
-	arg->elapsed_ns = local_clock() - start;
+	arg->elapsed_ns = ktime_get_ns() - start;
 	kverbs_leave_atomic(flags);
 
 	for (u32 i = 0; i < total; i++)

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Queue pairs: creation, state changes and posting. */
 
-#include <linux/sched/clock.h>
 #include <linux/string.h>
+#include <linux/timekeeping.h>
 
 #include "kverbs.h"
 
@@ -182,14 +182,14 @@ static void post_requests(struct ib_qp *qp, struct kverbs_post *arg, union reque
 	const struct ib_send_wr *bad_send = NULL;
 	const struct ib_recv_wr *bad_recv = NULL;
 	unsigned long flags = kverbs_enter_atomic();
-	u64 start = local_clock();
+	u64 start = ktime_get_ns();
 	const union request *bad;
 
 	if (arg->is_send)
 		arg->result = ib_post_send(qp, arg->num_wrs ? &list->send.wr : NULL, &bad_send);
 	else
 		arg->result = ib_post_recv(qp, arg->num_wrs ? &list->recv : NULL, &bad_recv);
-	arg->elapsed_ns = local_clock() - start;
+	arg->elapsed_ns = ktime_get_ns() - start;
 	kverbs_leave_atomic(flags);
 
 	bad = arg->is_send ? (const void *)bad_send : (const void *)bad_recv;

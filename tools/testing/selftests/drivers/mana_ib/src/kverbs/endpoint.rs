@@ -175,6 +175,12 @@ impl Endpoint {
         ids.map(receive).collect()
     }
 
+    /// Posts [`Endpoint::receives`].
+    pub fn post_receives(&self, ids: Range<u32>) -> Result<()> {
+        self.qp.post_recv(&self.receives(ids))?;
+        Ok(())
+    }
+
     /// The network header and the payload behind a successful receive completion.
     pub fn received(&self, completion: &Completion) -> Result<(Vec<u8>, Vec<u8>)> {
         let is_receive = (completion.status, completion.opcode) == (ib::WC_SUCCESS, ib::WC_RECV);
@@ -207,7 +213,7 @@ impl Endpoint {
         ids: Range<u32>,
         length: u32,
     ) -> Result<Vec<Completion>> {
-        other.qp.post_recv(&other.receives(ids.clone()))?;
+        other.post_receives(ids.clone())?;
         self.qp.post_send(&self.sends(ids.clone(), length, to)?)?;
         self.send_cq.expect(ids.clone(), ib::WC_SUCCESS)?;
         other.expect_messages(ids, length)

@@ -117,7 +117,7 @@ fn b25_receive_error_is_not_a_success() -> Result<()> {
     const ERROR_ENTRY: u32 = 34;
     const BUFFER_TOO_SMALL: u32 = 0x102;
     let Link { from, model, .. } = Link::new(Shape::of(4))?;
-    from.qp.post_recv(&from.receives(0..1))?;
+    from.post_receives(0..1)?;
     model.stats()?;
     let entry = format!("type={ERROR_ENTRY} vendor={BUFFER_TOO_SMALL} consume=on");
     model.ask(&format!("cqe qpn={} side=recv {entry}", from.qp.number))?;
@@ -129,7 +129,7 @@ fn b25_receive_error_is_not_a_success() -> Result<()> {
 
 fn b25_every_field_is_set() -> Result<()> {
     let link = Link::new(Shape::of(4))?;
-    link.to.qp.post_recv(&link.to.receives(3..4))?;
+    link.to.post_receives(3..4)?;
     link.post(3..4)?;
     let (sent, received) = (link.from.send_cq.wait(1)?[0], link.to.recv_cq.wait(1)?[0]);
     let both = Completion {

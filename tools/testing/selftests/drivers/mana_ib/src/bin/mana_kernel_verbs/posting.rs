@@ -67,7 +67,7 @@ fn a29_empty_list_succeeds_with_no_doorbell() -> Result<()> {
 /// The queue that the MAD layer asks for, filled while the device reads nothing.
 fn b23_send_ring_holds_every_request() -> Result<()> {
     let link = Link::new(Shape::of(128))?;
-    link.to.qp.post_recv(&link.to.receives(0..128))?;
+    link.to.post_receives(0..128)?;
     link.stall()?;
     link.post(0..128)?;
     link.release()?;
@@ -166,7 +166,7 @@ fn b28_bad_request_is_named_and_ends_the_list() -> Result<()> {
 
 fn b28_send_with_no_sge_does_not_warn() -> Result<()> {
     let link = Link::new(Shape::of(4))?;
-    link.to.qp.post_recv(&link.to.receives(0..1))?;
+    link.to.post_receives(0..1)?;
     let empty = link.from.sends(0..1, 0, &link.peer)?;
     assert!(empty[0].sges.is_empty());
     match without_warning(|| link.from.qp.post_send(&empty))? {

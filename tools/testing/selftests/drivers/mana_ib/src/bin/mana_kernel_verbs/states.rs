@@ -30,7 +30,7 @@ fn stalled_with_requests(poller: Poller) -> Result<Link> {
     })?;
     link.stall()?;
     link.post(0..4)?;
-    link.from.qp.post_recv(&link.from.receives(0..4))?;
+    link.from.post_receives(0..4)?;
     Ok(link)
 }
 
@@ -74,7 +74,7 @@ fn b27_error_state_flushes_each_request_once() -> Result<()> {
     link.wait_until_sent()?;
     link.stall()?;
     link.post(2..5)?;
-    from.qp.post_recv(&from.receives(2..5))?;
+    from.post_receives(2..5)?;
 
     from.qp.move_to(qp_state::ERR)?;
     link.release()?;
@@ -82,7 +82,7 @@ fn b27_error_state_flushes_each_request_once() -> Result<()> {
     assert_flushed(from, 2..5)?;
 
     link.post(5..7)?;
-    from.qp.post_recv(&from.receives(5..7))?;
+    from.post_receives(5..7)?;
     from.qp.move_to(qp_state::ERR)?;
     assert_flushed(from, 5..7)?;
     assert_flushed(from, 0..0)
@@ -98,7 +98,7 @@ fn b27_flush_notifies_an_armed_cq() -> Result<()> {
     notified(1)?;
 
     cq.arm(ib::CQ_NEXT_COMP)?;
-    from.qp.post_recv(&from.receives(4..5))?;
+    from.post_receives(4..5)?;
     notified(2)?;
     assert_eq!(cq.events()?.misplaced, 0, "notified inside a verb");
     cq.expect(4..5, ib::WC_WR_FLUSH_ERR)
@@ -115,14 +115,14 @@ fn b27_reset_restarts_the_rings() -> Result<()> {
     let (from, to) = (&link.from, &link.to);
     link.transfer(0..3)?;
     // Neither the unpolled completions nor the unused receive may survive.
-    to.qp.post_recv(&to.receives(3..6))?;
+    to.post_receives(3..6)?;
     link.post(3..5)?;
     link.wait_until_sent()?;
     for end in [from, to] {
         end.qp.move_to(qp_state::RESET)?;
         end.qp.make_ready()?;
     }
-    to.qp.post_recv(&to.receives(10..18))?;
+    to.post_receives(10..18)?;
     link.post(10..18)?;
     from.send_cq.expect(10..18, ib::WC_SUCCESS)?;
     to.expect_messages(10..18, SHORT)?;

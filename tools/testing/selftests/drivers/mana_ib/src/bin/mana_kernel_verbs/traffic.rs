@@ -128,7 +128,7 @@ fn wrong_qkey_is_dropped() -> Result<()> {
     let link = Link::new(Shape::of(4))?;
     let mut sends = link.from.sends(0..2, SHORT, &link.peer)?;
     sends[0].to.qkey += 1;
-    link.to.qp.post_recv(&link.to.receives(1..3))?;
+    link.to.post_receives(1..3)?;
     link.from.qp.post_send(&sends)?;
     link.from.send_cq.expect(0..2, ib::WC_SUCCESS)?;
     link.to.expect_messages(1..2, SHORT)?;
@@ -152,7 +152,7 @@ fn each_address_handle_keeps_its_route() -> Result<()> {
         })?;
         send.to = Peer { ah, ..peer.clone() };
     }
-    to.qp.post_recv(&to.receives(0..COUNT.into()))?;
+    to.post_receives(0..COUNT.into())?;
     from.qp.post_send(&sends)?;
     from.send_cq.expect(0..COUNT.into(), ib::WC_SUCCESS)?;
 
@@ -186,7 +186,7 @@ fn objects_leave_nothing_behind() -> Result<()> {
     let before = Snapshot::take(&model)?;
     let link = Link::new(Shape::of(16))?;
     link.transfer(0..4)?;
-    link.from.qp.post_recv(&link.from.receives(0..16))?;
+    link.from.post_receives(0..16)?;
     assert_ne!(Snapshot::take(&model)?, before);
     drop(link);
     before.expect_again(&model)
