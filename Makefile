@@ -12,6 +12,7 @@ MAKEFLAGS += --no-print-directory
 # The user's settings reach a command through the environment and unexpanded,
 # so that quotes, dollars and newlines in them stay text.
 SETTINGS := ADAPTERS APPEND CMD DRIVER KDIR KERNEL MEMORY MODEL ONLY ROOT SHARE SUITE TIMEOUT
+SETTINGS += CASE FORMAT MEASURE NOISE ROUNDS
 $(foreach name,$(SETTINGS),$(eval export MANA_MAKE_$(name) := $$(value $(name))))
 unexport $(SETTINGS)
 # $(call option,name,SETTING) gives --name=value if SETTING is set.
@@ -81,6 +82,14 @@ guards: ## Remove each guard from a copy of the driver, and see a test fail [ONL
 .PHONY: rows
 rows: ## Test the C driver's known faults on both drivers, and update the manual [ONLY=regex]
 	@$(VM) rows $(call option,only,ONLY) $(call option,driver,DRIVER) $(call option,kernel,KERNEL)
+.PHONY: bench
+bench: ## Time both drivers side by side [CASE=TEXT] [ROUNDS=7] [NOISE=yes] [FORMAT=json]
+	@$(VM) bench $(call option,case,CASE) $(call option,rounds,ROUNDS) \
+		$(call option,noise,NOISE) $(call option,format,FORMAT)
+
+.PHONY: bench-docs
+bench-docs: ## Measure anew and rewrite the manual's performance figures [MEASURE=no]
+	@$(VM) bench-docs $(call option,rounds,ROUNDS) $(call option,measure,MEASURE)
 
 .PHONY: overlay
 overlay: ## Add the driver, its manual and its selftests to the kernel tree KDIR

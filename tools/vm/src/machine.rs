@@ -253,7 +253,7 @@ fn start(
 }
 
 /// `/dev/kvm` alone is not enough: without hardware support it runs only paravirtual kernels.
-fn kvm_works() -> bool {
+pub fn kvm_works() -> bool {
     let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let device = File::options().read(true).write(true).open("/dev/kvm");
     let mut words = cpu.split_whitespace();

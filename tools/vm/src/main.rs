@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![allow(dead_code)]
 
+mod bench;
 mod builds;
 mod cache;
 mod console;
@@ -81,6 +82,10 @@ enum Action {
     },
     /// Runs the test of each known fault on both drivers, and updates the manual's table.
     Rows(rows::Options),
+    /// Times both drivers side by side.
+    Bench(bench::Options),
+    /// Rewrites the manual's performance figures.
+    BenchDocs(bench::DocsOptions),
 }
 
 #[derive(Args)]
@@ -148,6 +153,8 @@ fn run(options: Options) -> Result<()> {
         Action::CheckInTree => conclude(&in_tree::check(workspace)),
         Action::Guards { only } => guards::run(workspace, &only),
         Action::Rows(options) => rows::run(workspace, &options),
+        Action::Bench(options) => bench::run(workspace, &options),
+        Action::BenchDocs(options) => bench::update_manual(workspace, &options),
         Action::Overlay => {
             let tree = options
                 .kdir

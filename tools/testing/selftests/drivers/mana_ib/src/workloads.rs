@@ -18,6 +18,9 @@ pub use regions::{Region, REGIONS};
 /// The doorbells that a driver or a provider rings. The others are the Ethernet driver's.
 const RDMA_DOORBELLS: [&str; 4] = ["sq", "rq", "psn", "cq"];
 
+/// Enough for the median to pass over the first few, which run cold.
+const LEAST_REPETITIONS: usize = 9;
+
 /// One row of the benchmark's table.
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -43,6 +46,7 @@ pub struct Workload {
     pub cases: Vec<Case>,
     /// Whether it runs programs that are not ours.
     pub is_stock_client: bool,
+    least_repetitions: usize,
     body: Box<Body>,
 }
 
@@ -51,15 +55,26 @@ impl Workload {
         Self {
             cases: cases.into(),
             is_stock_client: false,
+            least_repetitions: LEAST_REPETITIONS,
             body: Box::new(body),
         }
     }
 
-    /// Repeats the work for about `budget`, at least once, and returns a reading for each case.
+    /// Marks work that takes so long that one repetition will do.
+    fn slow(mut self) -> Self {
+        self.least_repetitions = 1;
+        self
+    }
+
+    /// Returns a reading for each case. Repeats the work for `budget`, or does it once if that is 0.
     pub fn run(&self, budget: Duration) -> Result<Vec<Reading>> {
         let mut meter = Meter {
             models: [Model::adapter(0)?, Model::adapter(1)?],
             budget,
+            least_repetitions: match budget {
+                Duration::ZERO => 1,
+                _ => self.least_repetitions,
+            },
             started: None,
             readings: BTreeMap::new(),
         };
@@ -105,6 +120,7 @@ impl Reading {
 struct Meter {
     models: [Model; 2],
     budget: Duration,
+    least_repetitions: usize,
     started: Option<Instant>,
     /// By the case's index in its workload.
     readings: BTreeMap<usize, Reading>,
@@ -114,7 +130,8 @@ impl Meter {
     /// The clock starts at the first call, so that setting up takes nothing from the budget.
     fn wants_more(&mut self) -> bool {
         let started = *self.started.get_or_insert_with(Instant::now);
-        self.readings.is_empty() || started.elapsed() < self.budget
+        let done = self.readings.get(&0).map_or(0, |first| first.times.len());
+        done < self.least_repetitions || started.elapsed() < self.budget
     }
 
     fn counts(&self) -> Result<Counts> {

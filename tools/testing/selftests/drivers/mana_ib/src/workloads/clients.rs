@@ -22,6 +22,7 @@ pub(super) fn workloads() -> Vec<Workload> {
     ];
     for workload in &mut workloads {
         workload.is_stock_client = true;
+        workload.least_repetitions = 1;
     }
     workloads
 }

@@ -23,8 +23,8 @@ pub(super) fn workloads() -> Vec<Workload> {
         Workload::new(&[case("cq", 1.0)], cq),
         Workload::new(&[case("rc-qp", 1.0)], rc_qp),
         Workload::new(&[case("rss-16", 1.0)], rss),
-        Workload::new(&few, |meter| hold_and_exit(meter, 100)),
-        Workload::new(&many, |meter| hold_and_exit(meter, 1000)),
+        Workload::new(&few, |meter| hold_and_exit(meter, 100)).slow(),
+        Workload::new(&many, |meter| hold_and_exit(meter, 1000)).slow(),
     ]
 }
 

@@ -106,6 +106,12 @@ impl Region {
 }
 
 pub(super) fn workloads() -> Vec<Workload> {
-    let workload = |region: Region| Workload::new(&[region.case], move |m| region.measure(m));
+    let workload = |region: Region| {
+        let workload = Workload::new(&[region.case], move |meter| region.measure(meter));
+        match region.bytes > HUGE_PAGE {
+            true => workload.slow(),
+            false => workload,
+        }
+    };
     REGIONS.map(workload).into()
 }

@@ -12,7 +12,7 @@ use mana_selftests::{ensure, plan, system, Context, Result, Session};
 
 const TRACING: &str = "/sys/kernel/tracing";
 const EVENTS: &str = "kmem:kmalloc kmem:kfree kmem:kmem_cache_alloc kmem:kmem_cache_free";
-const OBJECTS: usize = 100;
+const OBJECTS: usize = 20;
 
 #[derive(Default)]
 struct Usage {
@@ -92,7 +92,7 @@ fn user_objects(report: &mut impl FnMut(&str, u64)) -> Result<()> {
     let rc_qp = each(plans, |plan| session.create(plan))?;
     report("rc-qp", rc_qp);
 
-    for count in [OBJECTS / 10, OBJECTS] {
+    for count in [10, 100] {
         let plans = repeat(count, || (plan::cq(64), plan::rc_qp(&pd, &cq)));
         let create = |(cq, qp)| anyhow::Ok((session.create(cq)?, session.create(qp)?));
         report(
@@ -132,7 +132,7 @@ pub fn survey() -> Result<Vec<(String, u64)>> {
     set("set_event_pid", &std::process::id().to_string())?;
     set("set_event", EVENTS)?;
     // Enabled events would slow down the rounds that follow.
-    let _disable = system::Undo(|| drop(set("set_event", "")));
+    let _disable = system::Undo(|| drop(set("set_event", "").and(set("set_event_pid", ""))));
 
     let mut sizes = Vec::new();
     let mut report = |name: &str, bytes| sizes.push((name.to_owned(), bytes));
