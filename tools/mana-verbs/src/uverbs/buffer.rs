@@ -102,7 +102,11 @@ impl Buffer {
     }
 
     /// Maps the first `len` bytes of a file, such as the memfd behind a dma-buf.
-    pub fn shared(file: impl AsFd, len: usize) -> Result<Self> {
+    ///
+    /// # Safety
+    ///
+    /// While the buffer lives, the process must reach those bytes through no other mapping.
+    pub unsafe fn shared(file: impl AsFd, len: usize) -> Result<Self> {
         Self::map(len, MapFlags::MAP_SHARED, Some((file.as_fd(), 0)))
     }
 

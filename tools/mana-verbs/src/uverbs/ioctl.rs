@@ -167,8 +167,9 @@ impl<'a> Ioctl<'a> {
         let code = libc::_IOWR::<Header>(0x1b, 1);
         // SAFETY: `length` covers only attributes of `message`. Each of them is inline, is
         // `UNMAPPED`, or points at a buffer of its length that `self` borrows, mutably and as
-        // plain bytes if it is an output. Addresses within the values are the concern of whoever
-        // called `Uverbs::open`.
+        // plain bytes if it is an output. The contract of `Uverbs::open` forbids every other write:
+        // through an attribute added in the wrong direction, past a buffer's end, or to an address
+        // within a value.
         Errno::result(unsafe {
             libc::ioctl(file.as_fd().as_raw_fd(), code, &raw mut self.message)
         })?;

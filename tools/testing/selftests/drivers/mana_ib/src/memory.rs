@@ -64,7 +64,9 @@ pub fn dmabuf(bytes: usize) -> Result<(OwnedFd, Buffer)> {
     let request = [file.as_raw_fd() as u64, 0, bytes as u64];
     // SAFETY: `request` has the layout of `struct udmabuf_create`, which the kernel only reads.
     let fd = unsafe { libc::ioctl(exporter.as_raw_fd(), UDMABUF_CREATE, request.as_ptr()) };
-    Ok((own(fd)?, Buffer::shared(&file, bytes)?))
+    let dmabuf = own(fd)?;
+    // SAFETY: The memfd is new, and no test maps it or the dma-buf again.
+    Ok((dmabuf, unsafe { Buffer::shared(&file, bytes) }?))
 }
 
 pub(crate) fn memfd(bytes: usize) -> Result<File> {
