@@ -11,7 +11,6 @@ use sha2::{Digest, Sha256};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use tempfile::TempDir;
 
 /// An entry that was unused for this long goes when another of its kind is made.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -88,9 +87,14 @@ impl Cache {
         Ok(directory)
     }
 
-    /// A directory that lasts until it is dropped, from which hard links to entries work.
-    pub fn scratch(&self) -> Result<TempDir> {
-        Ok(TempDir::with_prefix_in("scratch-", &self.0)?)
+    /// Lends `work` an empty directory, from which hard links to entries work.
+    pub fn with_scratch<T>(&self, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+        let directory = self.0.join("scratch");
+        let _lock = lock(&directory)?;
+        files::empty(&directory)?;
+        let result = work(&directory);
+        files::remove(&directory)?;
+        result
     }
 
     fn prune(&self, kind: &str) -> Result<()> {

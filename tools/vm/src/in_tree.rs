@@ -22,8 +22,9 @@ pub fn check(workspace: &Workspace) -> Tally {
     let checks: [(&str, Check); 2] = [("=m with gcc", as_module), ("=y with clang", built_in)];
     let mut tally = Tally::default();
     for (name, check) in checks {
-        let scratch = workspace.cache.scratch();
-        let result = scratch.and_then(|directory| check(workspace, directory.path()));
+        let result = workspace
+            .cache
+            .with_scratch(|place| check(workspace, place));
         let result = result.map(|booted| tally.absorb(&format!("{name}: "), booted));
         tally.record(&format!("{name} builds"), result);
     }
