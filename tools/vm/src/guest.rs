@@ -8,7 +8,7 @@ use crate::programs::{self, Programs};
 use crate::root::Root;
 use crate::workspace::Workspace;
 use crate::{console, files, modules, process};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -172,7 +172,9 @@ impl Guest {
             ensure!(share.is_dir(), "SHARE: no directory {}", share.display());
         }
         let mut programs = programs::build(workspace)?;
-        let model = programs.remove("mana-model");
+        let model = programs
+            .remove("mana-model")
+            .context("no model was built")?;
         let image = match &self.system {
             Some(system) => system.image.clone(),
             None => self.kernel.image(workspace)?,
@@ -186,7 +188,7 @@ impl Guest {
             directory: &directory,
             payload: &payload,
             image: &image,
-            model: model.as_deref(),
+            model: &model,
         };
         let ending = machine.run(workspace)?;
         files::remove(&payload)?;
@@ -232,22 +234,15 @@ impl Guest {
             files::copy(module, &to.join(kind).join(files::name(module)))
         };
         add("c", &modules::c_driver(workspace, self.kernel)?)?;
-        if let Some(module) = &self.rust_module {
-            add("rust", module)?;
-        } else {
-            match modules::rust_driver(workspace, self.kernel, &workspace.checkout) {
-                Ok(module) => add("rust", &module)?,
-                Err(error) if self.driver == Driver::Rust || self.both_drivers => {
-                    return Err(error);
-                }
-                Err(_) => eprintln!("warning: no Rust driver in this guest"),
-            }
-        }
-        match modules::test_modules(workspace, self.kernel) {
-            Ok(modules) => modules.iter().try_for_each(|module| add("test", module))?,
-            Err(error) => eprintln!("warning: no test module in this guest: {error:#}"),
-        }
-        Ok(())
+        let rust_module = match &self.rust_module {
+            Some(module) => module.clone(),
+            None => modules::rust_driver(workspace, self.kernel, &workspace.checkout)?,
+        };
+        add("rust", &rust_module)?;
+        let test_modules = modules::test_modules(workspace, self.kernel)?;
+        test_modules
+            .iter()
+            .try_for_each(|module| add("test", module))
     }
 }
 
@@ -263,7 +258,7 @@ fn claim_directory(workspace: &Workspace, name: &str) -> Result<(PathBuf, File)>
             return Ok((directory, lock));
         }
     }
-    None.context("cannot lock a directory for the guest's logs")
+    bail!("cannot lock a directory for the guest's logs")
 }
 
 /// Splits the guest's output at init's marks. The first mark ends the guest's set-up.

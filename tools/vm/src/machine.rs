@@ -34,7 +34,7 @@ pub struct Machine<'a> {
     pub directory: &'a Path,
     pub payload: &'a Path,
     pub image: &'a Image,
-    pub model: Option<&'a Path>,
+    pub model: &'a Path,
 }
 
 /// What the host saw of a guest's end.
@@ -115,7 +115,7 @@ impl Machine<'_> {
         }
         let mut command = Command::new("setpriv");
         command.arg("--pdeathsig=TERM");
-        command.arg(self.model.context("mana-model was not built")?);
+        command.arg(self.model);
         for (index, settings) in self.guest.adapters.iter().enumerate() {
             let socket = sockets.join(format!("adapter{index}"));
             let adapter = format!("socket={},{settings}", socket.display());

@@ -30,19 +30,13 @@ pub fn build(workspace: &Workspace) -> Result<Programs> {
 
 fn compile(workspace: &Workspace) -> Result<Programs> {
     let output = Command::new("cargo")
-        .args([
-            "build",
-            "--workspace",
-            "--bins",
-            "--examples",
-            "--keep-going",
-        ])
+        .args(["build", "--workspace", "--bins", "--examples"])
         .arg("--message-format=json-render-diagnostics")
         .current_dir(&workspace.checkout)
         .stderr(Stdio::inherit())
         .output()
         .context("cannot run cargo")?;
-    ensure!(output.status.success() || LENIENT, "cargo build failed");
+    ensure!(output.status.success(), "cargo build failed");
 
     let mut programs = Programs::new();
     for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>() {
@@ -58,5 +52,3 @@ fn compile(workspace: &Workspace) -> Result<Programs> {
     programs.remove(env!("CARGO_PKG_NAME"));
     Ok(programs)
 }
-
-const LENIENT: bool = true;

@@ -57,8 +57,16 @@ impl Suite {
         let guest = |&driver: &Driver| {
             let adapters = self.adapters.as_ref().unwrap_or(&default.adapters).clone();
             let mut commands = self.commands.clone();
-            if driver == Driver::Rust && !adapters.is_empty() {
-                commands.push("mana-check-unload".into());
+            if !adapters.is_empty() {
+                // Without a device every selftest would skip, and the suite would pass.
+                let is_bound = format!(
+                    "mana-check driver_is_bound mana-driver-is {}",
+                    driver.name()
+                );
+                commands.insert(0, is_bound.clone());
+                if driver == Driver::Rust {
+                    commands.extend([is_bound, "mana-check-unload".into()]);
+                }
             }
             Guest {
                 name: format!("{name}-{}", driver.name()),
@@ -205,9 +213,10 @@ mod tests {
         let [rust, c] = &suite.guests("s")[..] else {
             panic!("not two guests");
         };
-        assert_eq!(rust.commands, ["t", "mana-check-unload"]);
+        let bound = "mana-check driver_is_bound mana-driver-is rust";
+        assert_eq!(rust.commands, [bound, "t", bound, "mana-check-unload"]);
         assert_eq!((&*c.name, c.kernel), ("s-c", Kernel::Debug));
-        assert_eq!(c.commands, ["t"]);
+        assert_eq!(c.commands, [&bound.replace("rust", "c"), "t"]);
     }
 
     #[test]
