@@ -41,6 +41,12 @@ pub fn netdev(adapter: u32, port: u8) -> Result<String> {
     Ok(name.context("no such netdev")?.to_owned())
 }
 
+/// Takes an adapter's netdev for a port (from 1) down.
+pub fn take_down(adapter: u32, port: u8) -> Result<()> {
+    let (beside, netdev) = (beside(adapter), netdev(adapter, port)?);
+    system::run(&format!("{beside} ip link set {netdev} down")).map(drop)
+}
+
 /// An IP version, which picks a GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {

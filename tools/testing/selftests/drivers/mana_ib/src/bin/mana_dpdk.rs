@@ -94,6 +94,8 @@ fn testpmd_to_testpmd(queues: u32) -> Result<()> {
     let total = u64::from(BURST * queues);
 
     with_ports(|devices| {
+        // The first testpmd must not count the neighbour discovery of the other's netdev.
+        stock::take_down(devices[1].adapter, 1)?;
         let mut sides = Vec::new();
         for (side, device) in devices.iter().enumerate() {
             let (from, to) = (ends[side], ends[1 - side]);

@@ -22,8 +22,7 @@ impl Testpmd {
     /// Hold [`crate::device::borrow_network`]'s guard to get the netdev back afterwards.
     pub fn start(device: &Device, port: u8, queues: u32, options: &str) -> Result<Self> {
         let adapter = device.adapter;
-        let (beside, netdev) = (super::beside(adapter), super::netdev(adapter, port)?);
-        system::run(&format!("{beside} ip link set {netdev} down"))?;
+        super::take_down(adapter, port)?;
         let function = device.function.file_name().context("PCI address")?;
         let (function, mac) = (function.to_string_lossy(), Self::mac(device, port)?);
         let mut process = Process::start(
