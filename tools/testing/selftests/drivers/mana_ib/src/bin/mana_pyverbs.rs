@@ -14,6 +14,8 @@ use mana_selftests::system::{self, Undo};
 use mana_selftests::{device, ensure, kernel, ktap, note, skip, tests, Context, Result};
 
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
+/// Files of tests for other vendors' hardware. They can only skip, and take long to.
+const OTHER_HARDWARE: [&str; 3] = ["test_mlx5_", "test_efa", "test_cuda_"];
 /// Fewer passes than this on the C driver mean that the comparison proves nothing.
 const LEAST_PASSES: usize = 30;
 
@@ -80,7 +82,7 @@ fn whatever_passes_on_the_c_driver_passes() -> Result<()> {
     if !Path::new(SUITE).exists() {
         skip!("rdma-core's tests are not installed");
     }
-    // Debian compresses the larger files.
+    // A copy, because Debian compresses the larger files.
     let directory = format!("/tmp/pyverbs-{}", std::process::id());
     system::run(&format!("cp -r {SUITE} {directory}"))?;
     let driver = if kernel::is_rust_driver() {
@@ -93,6 +95,11 @@ fn whatever_passes_on_the_c_driver_passes() -> Result<()> {
             system::run(&command).map_or_else(|error| note!("{error:#}"), drop);
         }
     });
+    for name in system::list(&directory) {
+        if OTHER_HARDWARE.iter().any(|start| name.starts_with(start)) {
+            std::fs::remove_file(Path::new(&directory).join(name))?;
+        }
+    }
     system::run(&format!("gunzip -r {directory}"))?;
 
     let (reference, _) = run_suite(&directory, "c")?;
