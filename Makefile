@@ -43,6 +43,10 @@ test: ## Run the linters and all tests, or only one suite [SUITE=name]
 stress: ## Run the long fault and load suites [SUITE=name]
 	@$(VM) stress $(SUITES)
 
+.PHONY: compare
+compare: ## Compare the commands and results of the C driver and ours
+	@$(VM) compare
+
 .PHONY: lint
 lint: ## Run the formatters and linters, and build the manual and rustdoc
 	@$(VM) lint

@@ -8,6 +8,7 @@
 mod bench;
 mod builds;
 mod cache;
+mod compare;
 mod console;
 mod files;
 mod guards;
@@ -62,6 +63,8 @@ enum Action {
     Test(Selection),
     /// Runs the long suites.
     Stress(Selection),
+    /// Runs one workload on both drivers, and fails on a difference that the manual lacks.
+    Compare,
     /// Runs the formatters and linters, and builds the documentation.
     Lint,
     /// Builds the package for Debian's cloud kernel.
@@ -145,6 +148,7 @@ fn run(options: Options) -> Result<()> {
         Action::Boot(boot) => boot.run(workspace),
         Action::Test(selection) => conclude(&test::run(workspace, &selection, Target::Test)?),
         Action::Stress(selection) => conclude(&test::run(workspace, &selection, Target::Stress)?),
+        Action::Compare => compare::run(workspace),
         Action::Lint => conclude(&lint::run(workspace)),
         Action::Deb => package::build(workspace).map(|deb| println!("{}", deb.display())),
         Action::TestInstall => conclude(&package::test(workspace)?),

@@ -6,7 +6,7 @@ use crate::kernel::Kernel;
 use crate::ktap::Tally;
 use crate::suite::{self, Selection, Target};
 use crate::workspace::Workspace;
-use crate::{builds, lint, process, programs};
+use crate::{builds, compare, lint, process, programs};
 use anyhow::Result;
 use regex::Regex;
 use std::process::{Command, ExitStatus};
@@ -36,6 +36,7 @@ pub fn run(workspace: &Workspace, selection: &Selection, target: Target) -> Resu
     let kunit_clippy = lint::kernel_clippy(workspace, Kernel::Debug);
     tally.record("kernel clippy, with KUnit", kunit_clippy);
     tally.absorb("", suite::run(workspace, guests, false));
+    tally.record("comparison with the C driver", compare::run(workspace));
     Ok(tally)
 }
 
