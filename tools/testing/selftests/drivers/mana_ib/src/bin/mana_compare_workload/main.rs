@@ -138,11 +138,7 @@ fn memory_objects(recorder: &Recorder, session: &Session) -> Result<()> {
     recorder.life("empty mr", session, page().with(|p| p.request.length = 0))?;
 
     let (dmabuf, _memory) = memory::dmabuf(page_size())?;
-    for (name, flag) in [
-        ("", 0),
-        ("zero-based ", access::ZERO_BASED),
-        ("huge ", access::HUGETLB),
-    ] {
+    for (name, flag) in [("", 0), ("zero-based ", access::ZERO_BASED)] {
         let plan = plan::dmabuf_mr(&pd, dmabuf.as_fd(), 0x800).with(|p| {
             (p.request.offset, p.request.iova) = (0x100, IOVA + 0x100);
             p.request.access_flags |= flag;

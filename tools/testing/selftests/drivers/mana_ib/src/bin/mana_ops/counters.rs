@@ -25,15 +25,15 @@ fn uncached(device: &Device, directory: &str) -> Result<Undo<impl FnMut()>> {
     Ok(Undo(move || drop(system::write(&path, &before))))
 }
 
-/// Gives each counter of `command` its own value, and looks for it in the file of that name.
-fn check(directory: &str, command: &str, count: usize) -> Result<()> {
+/// Gives each counter of `command` its own value from `base` on, and looks for it in the file of that name.
+fn check(directory: &str, command: &str, count: usize, base: u64) -> Result<()> {
     let (model, device) = (model()?, Device::roce(0)?);
     let _uncached = uncached(&device, directory)?;
     let mut names = system::list(device.path(directory));
     names.retain(|name| name != "lifespan");
     assert_eq!(names.len(), count);
 
-    let value = |index: usize| 0x1234_0000_0000 + index as u64;
+    let value = |index: usize| base + index as u64;
     for (index, name) in names.iter().enumerate() {
         let value = value(index);
         model.fault(&format!(
@@ -52,11 +52,16 @@ fn check(directory: &str, command: &str, count: usize) -> Result<()> {
 }
 
 fn port_counters_show_the_devices_values() -> Result<()> {
-    check("ports/1/hw_counters", "query_vf_counters", 34)
+    check(
+        "ports/1/hw_counters",
+        "query_vf_counters",
+        34,
+        0x1234_0000_0000,
+    )
 }
 
 fn device_counters_show_the_devices_values() -> Result<()> {
-    check("hw_counters", "query_device_counters", 6)
+    check("hw_counters", "query_device_counters", 6, 0x8765_0000)
 }
 
 fn counters_that_the_device_refuses_are_an_error() -> Result<()> {

@@ -36,7 +36,7 @@ pub fn tests() -> Vec<Test> {
         a07_only_optional_access_flags_are_ignored,
         a13_zero_length_is_refused,
         dmabuf_mr_covers_the_exporters_pages,
-        b22_dmabuf_mr_honours_zero_based,
+        b22_zero_based_dmabuf_mr_is_refused,
         windows_of_both_types_are_allocated_and_freed,
         device_memory_is_allocated_registered_and_freed,
     ]
@@ -254,16 +254,13 @@ fn dmabuf_mr_covers_the_exporters_pages() -> Result<()> {
     Ok(())
 }
 
-fn b22_dmabuf_mr_honours_zero_based() -> Result<()> {
+/// The core refuses the flag, so that no driver can make an ordinary region of it.
+fn b22_zero_based_dmabuf_mr_is_refused() -> Result<()> {
     let rig = Rig::roce()?;
-    let (dmabuf, memory) = memory::dmabuf(page_size())?;
-    let region = plan::dmabuf_mr(&rig.pd, dmabuf.as_fd(), PAGE as u64).with(|p| {
-        p.request.iova = 0x77_0000;
-        p.request.access_flags |= access::ZERO_BASED;
-    });
-    let (_, trace) = traced(|| rig.create(region))?;
-    assert_eq!(trace.only("create_mr").request("mr_type"), TYPE_ZERO_BASED);
-    expect_device_to_reach(&trace, &memory, 0..PAGE)
+    let (dmabuf, _memory) = memory::dmabuf(page_size())?;
+    let region = plan::dmabuf_mr(&rig.pd, dmabuf.as_fd(), PAGE as u64)
+        .with(|p| p.request.access_flags |= access::ZERO_BASED);
+    refused(Errno::EINVAL, || rig.create(region))
 }
 
 fn windows_of_both_types_are_allocated_and_freed() -> Result<()> {

@@ -118,7 +118,6 @@ fn listen_on_the_peer() -> Result<File> {
 /// Only the kernel has address handles. The connection manager makes one for its request, which
 /// goes to an address that is no GID of the peer, and so reaches the peer's netdev.
 fn a17_address_handle_traffic_class_becomes_dscp() -> Result<()> {
-    let _network = borrow_network()?;
     let device = Device::roce(0)?;
     device.gid(true)?;
     let ports = Device::ethernet(1)?.model()?.ask("objects")?["ports"].take();
@@ -158,6 +157,8 @@ fn b33_enslaving_during_probe_and_removal_is_not_missed() -> Result<()> {
     let _bond = add_bond()?;
     let (model, device) = (model()?, Device::roce(0)?);
     let netdev = device.netdev(1)?;
+    // A driver that missed a change would keep the bond from being deleted.
+    let _forget = rig::reprobe_at_end(&device);
     // Each of these commands is held up while the netdev changes hands. The change has to wait if
     // it needs the command channel, and then falls into the following steps.
     for (round, command) in [

@@ -31,19 +31,6 @@ fn own_resources(kind: &str) -> Result<Vec<Value>> {
     serde_json::from_str(&list).context(list)
 }
 
-/// Checks that the driver's own attributes of `resource` include each of `numbers`.
-#[track_caller]
-fn expect_details(resource: &Value, numbers: &[u32]) {
-    let attributes = resource.as_object().into_iter().flatten();
-    let details: Vec<_> = attributes
-        .filter(|(key, _)| key.starts_with("drv_"))
-        .collect();
-    for number in numbers {
-        let is_shown = details.iter().any(|(_, value)| *value == number);
-        assert!(is_shown, "{number} is not in {resource}");
-    }
-}
-
 fn resources_show_queue_ids_and_doorbells() -> Result<()> {
     let rig = Rig::roce()?;
     let qp = rig.rc_qp()?;
@@ -55,12 +42,13 @@ fn resources_show_queue_ids_and_doorbells() -> Result<()> {
     assert_eq!(qps[0]["lqpn"], qp.core.qpn);
     assert_eq!(qps[0]["state"], "INIT");
     assert_eq!(qps[0]["drv_doorbell"], *doorbell, "{}", qps[0]);
-    expect_details(&qps[0], &qp.driver.queue_id);
+    assert_eq!(qps[0]["drv_sq_id"], qp.driver.queue_id[0]);
+    assert_eq!(qps[0]["drv_rq_id"], qp.driver.queue_id[3]);
 
     let cqs = own_resources("cq")?;
     assert_eq!(cqs[0]["cqe"], rig::RING_ENTRIES);
     assert_eq!(cqs[0]["drv_doorbell"], *doorbell, "{}", cqs[0]);
-    expect_details(&cqs[0], &[rig.cq.driver.cqid]);
+    assert_eq!(cqs[0]["drv_cq_id"], rig.cq.driver.cqid);
     Ok(())
 }
 
@@ -68,8 +56,8 @@ fn resources_show_raw_queue_ids() -> Result<()> {
     let _ports = free_ports()?;
     let rig = Rig::ethernet()?;
     let qp = rig.raw_qp()?;
-    expect_details(&own_resources("qp")?[0], &[qp.driver.sqid]);
-    expect_details(&own_resources("cq")?[0], &[qp.driver.cqid]);
+    assert_eq!(own_resources("qp")?[0]["drv_sq_id"], qp.driver.sqid);
+    assert_eq!(own_resources("cq")?[0]["drv_cq_id"], qp.driver.cqid);
     Ok(())
 }
 

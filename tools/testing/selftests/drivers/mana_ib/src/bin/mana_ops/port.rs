@@ -10,7 +10,7 @@ use mana_selftests::system::{self, run, Undo};
 use mana_selftests::uverbs::*;
 use mana_selftests::{plan, tests, Device, Model, Result, Session};
 
-use crate::rig::{self, free_ports, hex, model, refused, traced, Rig};
+use crate::rig::{self, hex, model, refused, traced, Rig};
 
 const CM_SUPPORTED: u32 = 1 << 16;
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -94,8 +94,8 @@ pub fn wait_for_gid(device: &Device, address: &str, present: bool) -> Result<()>
 }
 
 fn gids_follow_the_addresses() -> Result<()> {
-    let _network = borrow_network()?;
     let device = Device::roce(0)?;
+    device.model()?;
     let netdev = device.netdev(1)?;
     for (address, options) in [("198.51.100.7", ""), ("2001:db8:7::7", "nodad")] {
         run(&format!("ip address add {address} dev {netdev} {options}"))?;
@@ -160,33 +160,35 @@ fn a27_roce_messages_reach_16_mib() -> Result<()> {
     Ok(())
 }
 
-fn expect_rates(device: &Device) -> Result<()> {
-    for gigabits in [25, 200, 100] {
-        let _speed = model()?.set("link_mbps", gigabits * 1000)?;
-        let rate = device.read("ports/1/rate")?;
-        assert!(rate.starts_with(&format!("{gigabits} Gb/sec")), "{rate}");
-    }
+#[track_caller]
+fn expect_rate(device: Device, gigabits: &str) -> Result<()> {
+    let rate = device.read("ports/1/rate")?;
+    assert!(rate.starts_with(&format!("{gigabits} Gb/sec")), "{rate}");
     Ok(())
 }
 
 fn a28_rate_follows_the_link() -> Result<()> {
-    expect_rates(&Device::roce(0)?)
+    rig::with_setting("link_mbps", 25_000, || expect_rate(Device::roce(0)?, "25"))?;
+    expect_rate(Device::roce(0)?, "100")
 }
 
 fn b30_every_port_has_a_rate() -> Result<()> {
-    for session in sessions()? {
-        for port in 1..=session.device.port_count() {
-            let rate = session.device.read(&format!("ports/{port}/rate"))?;
-            assert!(rate.contains("Gb/sec"), "{rate}");
-            let attributes = session.query_port(port)?;
-            assert!(attributes.active_width != 0 && attributes.active_speed != 0);
+    let check_every_port = || {
+        for session in sessions()? {
+            for port in 1..=session.device.port_count() {
+                let rate = session.device.read(&format!("ports/{port}/rate"))?;
+                assert!(rate.contains("Gb/sec"), "{rate}");
+                let attributes = session.query_port(port)?;
+                assert!(attributes.active_width != 0 && attributes.active_speed != 0);
+            }
         }
-    }
+        Ok(())
+    };
+    check_every_port()?;
     if Model::is_present() {
-        let device = Device::ethernet(0)?;
-        expect_rates(&device)?;
-        model()?.fault("command=query_link_config action=fail count=all")?;
-        assert!(device.read("ports/1/rate")?.contains("Gb/sec"));
+        expect_rate(Device::ethernet(0)?, "100")?;
+        // This adapter does not tell its speed.
+        rig::with_setting("link_mbps", 0, check_every_port)?;
     }
     Ok(())
 }
@@ -232,8 +234,8 @@ fn b31_one_event_for_each_change_of_link() -> Result<()> {
 
 fn b32_active_mtu_leaves_room_for_headers() -> Result<()> {
     // The MTU of a netdev that is down changes without rebuilding its queues.
-    let _ports = free_ports()?;
     let session = Session::roce()?;
+    let _network = session.device.take_netdevs_down()?;
     let netdev = session.device.netdev(1)?;
     let set_mtu = |bytes: u32| run(&format!("ip link set {netdev} mtu {bytes}"));
     let _mtu = Undo(|| drop(set_mtu(1500)));

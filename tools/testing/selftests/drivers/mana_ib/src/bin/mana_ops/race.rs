@@ -162,7 +162,8 @@ fn racing_users_configure_the_port_once_each() -> Result<()> {
 
     let tenancies = check_tenancies(&trace, &race.owners.lock().unwrap());
     note!("{tenancies} tenancies, {:?} refusals", race.losses);
-    assert!(tenancies >= 3 * WINS);
+    // The threads that share a PD may overlap in a single tenancy.
+    assert!(tenancies > 2 * WINS);
     // The PDs still exist, and must no longer hold the port.
     system::run(&format!("ip link set {netdev} up"))?;
     system::run(crate::raw::PING_PEER)?;

@@ -5,9 +5,9 @@
 use std::ops::Deref;
 
 use mana_selftests::session::{Cq, Pd, Qp, Table, Wq};
-use mana_selftests::system::Undo;
+use mana_selftests::system::{self, Undo};
 use mana_selftests::uverbs::{self, mana, Errno};
-use mana_selftests::{kernel, note, plan, skip};
+use mana_selftests::{device, kernel, note, plan, skip};
 use mana_selftests::{Device, Model, Result, Session, Snapshot, Trace, Value};
 
 /// Commands that the kernel sends at moments of its own choosing.
@@ -85,8 +85,29 @@ pub fn model() -> Result<Model> {
 }
 
 /// Takes the netdevs down, so that raw QPs can have the ports, until the guard is dropped.
+///
+/// Many tests need this, so it starts no program and restores only the netdevs' flags.
 pub fn free_ports() -> Result<Undo<impl FnMut()>> {
-    Device::ethernet(0)?.take_netdevs_down()
+    if !Model::is_present() {
+        skip!("would disturb the network");
+    }
+    let netdevs = Device::ethernet(0)?.function.join("net");
+    let mut saved = Vec::new();
+    for netdev in system::list(&netdevs) {
+        system::write(
+            format!("/proc/sys/net/ipv6/conf/{netdev}/keep_addr_on_down"),
+            "1",
+        )?;
+        let path = netdevs.join(netdev).join("flags");
+        let flags = i32::from_str_radix(system::read(&path)?.trim_start_matches("0x"), 16)?;
+        system::write(&path, &(flags & !libc::IFF_UP).to_string())?;
+        saved.push((path, flags));
+    }
+    Ok(Undo(move || {
+        for (path, flags) in &saved {
+            system::write(path, &flags.to_string()).unwrap();
+        }
+    }))
 }
 
 pub fn need_second_port(device: &Device) -> Result<()> {
@@ -150,6 +171,23 @@ pub fn reprobe_at_end(device: &Device) -> Undo<impl FnMut() + '_> {
     })
 }
 
+/// Calls `check` on an adapter with another setting, which `mana.ko` learns only when it probes.
+///
+/// The adapter's netdevs are down meanwhile.
+pub fn with_setting(key: &str, value: u32, check: impl FnOnce() -> Result<()>) -> Result<()> {
+    let _network = device::borrow_network()?;
+    let function = Device::ethernet(0)?.function;
+    let address = function.file_name().unwrap().to_string_lossy();
+    let reprobe = || {
+        system::write("/sys/bus/pci/drivers/mana/unbind", &address)?;
+        system::write("/sys/bus/pci/drivers/mana/bind", &address)
+    };
+    let _reprobe = Undo(|| reprobe().unwrap());
+    let _setting = model()?.set(key, value)?;
+    reprobe()?;
+    check()
+}
+
 /// The hexadecimal form in which the model's trace shows bytes.
 pub fn hex(bytes: impl IntoIterator<Item = u8>) -> String {
     let digits = bytes.into_iter().map(|byte| format!("{byte:02x}"));
@@ -158,7 +196,7 @@ pub fn hex(bytes: impl IntoIterator<Item = u8>) -> String {
 
 /// The MAC address of a netdev.
 pub fn mac_of(netdev: &str) -> Result<Vec<u8>> {
-    let text = mana_selftests::system::read(format!("/sys/class/net/{netdev}/address"))?;
+    let text = system::read(format!("/sys/class/net/{netdev}/address"))?;
     let bytes = text.split(':').map(|byte| u8::from_str_radix(byte, 16));
     Ok(bytes.collect::<Result<_, _>>()?)
 }

@@ -234,24 +234,14 @@ fn b14_hash_key_is_whole_or_absent() -> Result<()> {
 }
 
 fn b14_port_with_a_larger_table_steers_too() -> Result<()> {
-    let device = Device::ethernet(0)?;
-    // The Ethernet driver learns the size only when it probes.
-    let reprobe = || {
-        let address = device.function.file_name().unwrap().to_string_lossy();
-        system::write("/sys/bus/pci/drivers/mana/unbind", &address)?;
-        system::write("/sys/bus/pci/drivers/mana/bind", &address)
-    };
-    let _network = mana_selftests::device::borrow_network()?;
-    let _reprobe = system::Undo(|| reprobe().unwrap());
-    let _size = model()?.set("rss_entries", 256)?;
-    reprobe()?;
-
-    let rig = Rig::ethernet()?;
-    rig.raw_qp()?;
-    let receivers = rig.receivers(4)?;
-    let (qp, trace) = traced(|| rig.create(plan::rss_qp(&rig.pd, &receivers.table)))?;
-    expect_steering(&trace, &[0, 1, 2, 3]);
-    Ok(rig.destroy(&qp)?)
+    rig::with_setting("rss_entries", 256, || {
+        let rig = Rig::ethernet()?;
+        rig.raw_qp()?;
+        let receivers = rig.receivers(4)?;
+        let (qp, trace) = traced(|| rig.create(plan::rss_qp(&rig.pd, &receivers.table)))?;
+        expect_steering(&trace, &[0, 1, 2, 3]);
+        Ok(rig.destroy(&qp)?)
+    })
 }
 
 fn b18_wq_limits_are_true() -> Result<()> {
