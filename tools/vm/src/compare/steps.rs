@@ -104,7 +104,10 @@ impl Origins {
             let place = format!("{}#{occurrence}", command.name);
             fields.insert(format!("{place}.status"), command.status.to_string());
             for (field, value) in &command.request {
-                let value = self.field(command.kinds.get(field), value);
+                // The source port is a hash of QP numbers. The workload connects its QPs before
+                // it asks for one that a driver may refuse, so those are the same in both runs.
+                let kind = command.kinds.get(field).filter(|_| field != "src_port");
+                let value = self.field(kind, value);
                 fields.insert(format!("{place}.{field}"), value);
             }
             for (field, value) in command.reply.iter().flatten() {
