@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{File, OpenOptions};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -47,12 +47,8 @@ impl Model {
         exchange(&self.port, &line).with_context(|| format!("model: {line}"))
     }
 
-    /// The adapter's counters, once it has seen every doorbell that was rung before the call.
+    /// The adapter's counters.
     pub fn stats(&self) -> Result<Value> {
-        // QEMU posts doorbell writes, and a read of the same function cannot overtake them.
-        if let Some(function) = device::pci_functions().get(self.adapter as usize) {
-            File::open(function.join("config"))?.read_exact(&mut [0; 4])?;
-        }
         self.ask("stats")
     }
 

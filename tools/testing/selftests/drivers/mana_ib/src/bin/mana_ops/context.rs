@@ -48,12 +48,10 @@ fn context_holds_a_doorbell_page_until_closed() -> Result<()> {
 
 /// The model also has a finding if the doorbell arrives on another context's page.
 fn mapping_rings_the_contexts_own_doorbell() -> Result<()> {
-    let model = model()?;
     for rig in &[Rig::roce()?, Rig::roce()?] {
         let id = rig.cq.driver.cqid;
         assert_eq!(rig::live("cqs", "id", id)?["armed"], false);
         rig.map_doorbell()?.write(rig::CQ_DOORBELL, rig::arm(id));
-        model.stats()?;
         assert_eq!(rig::live("cqs", "id", id)?["armed"], true);
     }
     Ok(())
@@ -104,7 +102,6 @@ fn removal_tells_open_contexts_and_revokes_them() -> Result<()> {
     let doorbell = rig.map_doorbell()?;
     let ring = || doorbell.write(rig::CQ_DOORBELL, rig::arm(rig.cq.driver.cqid));
     ring();
-    model.stats()?;
 
     rig.device.rebind(|| {
         rig.wait_for_event(&[event::DEVICE_FATAL])?;

@@ -113,7 +113,6 @@ fn rss_qp_receives_a_frame_and_an_event() -> Result<()> {
     let doorbell = rig.map_doorbell()?;
     doorbell.write(rig::CQ_DOORBELL, rig::arm(ids.cqid));
     doorbell.write(rig::RQ_DOORBELL, WQE_BYTES << 32 | u64::from(ids.wqid));
-    model()?.stats()?;
 
     // Nothing answers, so only the arrival of the peer's frame counts.
     let _ = system::run("ip netns exec peer ping -c 1 -W 0.1 -b 192.0.2.255");
