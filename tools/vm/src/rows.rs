@@ -15,6 +15,7 @@ use std::time::Duration;
 
 /// Starts a line of the table: the row, what goes wrong, its tests, and the result on each driver.
 const TABLE_LINE: &str = r"^   ([AB])(\d+) \|";
+const TAINT_WARN: u32 = 1 << 9;
 const KSELFTEST_SKIP: i32 = 4;
 /// The status of a test that was left for a fresh guest.
 const POSTPONED: i32 = 99;
@@ -64,6 +65,8 @@ fn command(test: &Test) -> String {
          timeout -s KILL 900 {program} {name}
          status=$?
          timeout -s KILL 120 mana_faults adapter_ends_as_it_booted > /dev/null || : > /run/unfit
+         # Many warnings come only once in a boot.
+         (( $(< /proc/sys/kernel/tainted) & {TAINT_WARN} )) && : > /run/unfit
          exit $status"
     )
 }

@@ -33,8 +33,8 @@ fn setting(name: &str, default: u64) -> Result<u64> {
 
 /// The adapter holds only what the kernel's own clients need, and the kernel is unharmed.
 fn adapter_ends_as_it_booted() -> Result<()> {
-    // A bad page, an oops and a warning.
-    const HARM: u64 = 1 << 5 | 1 << 7 | 1 << 9;
+    // A bad page and an oops.
+    const HARM: u64 = 1 << 5 | 1 << 7;
     let objects = Device::roce(0)?.model()?.object_counts()?;
     let counts = ["pd", "mr", "cq", "qp", "doorbell", "region"].map(|kind| objects[kind]);
     ensure!(counts == [1, 1, 1, 1, 0, 0], "objects: {objects:?}");

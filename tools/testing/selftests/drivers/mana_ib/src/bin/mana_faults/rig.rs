@@ -15,6 +15,8 @@ const SHORT_TIMEOUT_MS: u32 = 250;
 /// How long after one of `mana.ko`'s statistics polls a time-out surely ends before the next.
 const POLL_GAP: Duration = Duration::from_millis(1200);
 const POLL_TIMED_OUT: &str = "gf stats query timed out";
+/// `mana.ko` closes a netdev that is up without the netdev's lock, on removal and on reset.
+const UNLOCKED_CLOSE: &str = "netdev_lock.h";
 /// A driver may release memory in the background, a grace period later.
 const RELEASE_TIME: Duration = Duration::from_secs(20);
 
@@ -58,6 +60,9 @@ impl Rig {
             messages: Vec::new(),
             last_poll: None,
         };
+        if network == Network::Up {
+            kernel::expect_report(&format!("(?s){UNLOCKED_CLOSE}.*mana_detach.*mana_remove"));
+        }
         rig.set_network()?;
         rig.start = rig.level()?;
         let result = test(&mut rig)
@@ -296,7 +301,7 @@ pub fn undisturbed<T>(mut case: impl FnMut() -> Result<T>) -> Result<T> {
 }
 
 fn is_report(line: &str) -> bool {
-    line.starts_with("WARNING:") || line.starts_with("BUG:")
+    line.starts_with("BUG:") || (line.starts_with("WARNING:") && !line.contains(UNLOCKED_CLOSE))
 }
 
 fn difference(before: &Level, after: &Level) -> String {

@@ -225,8 +225,10 @@ pub fn allocations(rig: &mut Rig, verb: &Verb, reach: Reach) -> Result<()> {
 fn is_of_the_core(verb: &Verb, errno: Errno) -> bool {
     match errno {
         Errno::EFAULT => true,
+        // Mapping the doorbells needs page tables.
+        Errno::EAGAIN => verb.name == "context",
         // Looking up the route to the peer hides the cause.
-        Errno::ENETUNREACH | Errno::ENODATA => verb.kind == Kind::Action,
+        Errno::ENOBUFS | Errno::ENETUNREACH | Errno::ENODATA => verb.kind == Kind::Action,
         _ => false,
     }
 }

@@ -47,7 +47,7 @@ fn expect_held(rig: &Rig, since: u64) -> Result<()> {
     let pinned = (kernel::pinned_pages()? - rig.start.pinned_pages) as u64 * page_size() as u64;
     ensure!(
         pinned >= reachable,
-        "the device reaches {reachable} bytes, but {pinned} are pinned"
+        "{pinned} bytes are pinned of the {reachable} that the device can still write"
     );
     // A CQ that only waits for its QP is not counted.
     let cqs = rig.model.ask(&format!("checksum since={since} kind=cq"))?;
