@@ -227,8 +227,9 @@ impl Rig {
         system::wait_for("both devices", || {
             Ok(Device::roce(0).is_ok() && Device::ethernet(0).is_ok())
         })?;
-        // Whatever the device did not acknowledge ended with the old channel.
-        self.take_findings(&["leak", "busy", "dangling", "bad_handle"])?;
+        // Whatever the device did not acknowledge ended with the old channel, whose EQ `mana.ko`
+        // may arm once more as it closes.
+        self.take_findings(&["leak", "busy", "dangling", "bad_handle", "bad_doorbell"])?;
         self.set_network()?;
         self.expect_empty_quarantine()
     }
