@@ -33,6 +33,8 @@ const IS_SEND: u64 = 1 << 56;
 const LAP_SHIFT: u32 = 61;
 const LAPS: u32 = 8;
 const ARM: u32 = 1 << 31;
+/// The most entries that share one read barrier.
+const BATCH: i32 = 16;
 
 /// An entry of a completion queue.
 pub struct CompletionEntry {
@@ -108,6 +110,8 @@ pub struct CompletionQueue {
     doorbell: Doorbell,
     head: Cursor,
     announced: u32,
+    /// How many entries from `head` were seen to be written before the last read barrier.
+    readable: usize,
 }
 
 impl CompletionQueue {
@@ -122,6 +126,7 @@ impl CompletionQueue {
             doorbell: Doorbell::new(device, Register::Completion, id)?,
             head,
             announced: head.index,
+            readable: 0,
         })
     }
 
@@ -143,7 +148,13 @@ impl CompletionQueue {
         let Some(last_word) = self.peek(self.head)? else {
             return Ok(None);
         };
-        dma_mb(Read);
+        if self.readable == 0 {
+            let is_written =
+                |&ahead: &i32| matches!(self.peek(self.head.moved(ahead)), Ok(Some(_)));
+            self.readable = 1 + (1..BATCH).take_while(is_written).count();
+            dma_mb(Read);
+        }
+        self.readable -= 1;
         let start = self.head.position();
         let data = [
             self.ring.read(start),

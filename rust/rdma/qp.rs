@@ -11,6 +11,7 @@ pub use attributes::{
     Change,
     State, //
 };
+pub(crate) use handle::Owner;
 pub use handle::{
     Handle,
     RequestId,

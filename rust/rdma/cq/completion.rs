@@ -6,6 +6,7 @@ use crate::{
     c_enum,
     qp::{
         Handle,
+        Owner,
         RequestId,
         Side, //
     },
@@ -77,6 +78,8 @@ pub struct Completions<'a> {
     array: *mut sys::ib_wc,
     capacity: usize,
     len: usize,
+    /// Completions come in runs from one queue, which need only one look-up.
+    last_owner: Option<Owner>,
     _array: PhantomData<&'a mut [sys::ib_wc]>,
 }
 
@@ -91,6 +94,7 @@ impl Completions<'_> {
             array,
             capacity,
             len: 0,
+            last_owner: None,
             _array: PhantomData,
         }
     }
@@ -114,7 +118,9 @@ impl Completions<'_> {
     #[inline]
     pub fn push(&mut self, qp: &Handle, completion: Completion) {
         let Completion { request, outcome } = completion;
-        let Some(qp) = qp.owner_of(&request, self.cq).filter(|_| !self.is_full()) else {
+        let known = self.last_owner.filter(|owner| owner.also_owns(&request));
+        self.last_owner = known.or_else(|| qp.owner_of(&request, self.cq));
+        let Some(qp) = self.last_owner.filter(|_| !self.is_full()) else {
             return;
         };
         // SAFETY: The structure holds only integers and nullable pointers.

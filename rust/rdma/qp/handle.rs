@@ -52,9 +52,19 @@ impl RequestId {
 }
 
 /// What a work completion says of its QP.
+#[derive(Clone, Copy)]
 pub(crate) struct Owner {
+    queue: u64,
     pub(crate) raw: *mut sys::ib_qp,
     pub(crate) port: u32,
+}
+
+impl Owner {
+    /// Whether `request` is from the same queue as the one that this was found for.
+    #[inline]
+    pub(crate) fn also_owns(&self, request: &RequestId) -> bool {
+        self.queue == request.queue
+    }
 }
 
 /// A reference to a QP that turns harmless when the QP is destroyed.
@@ -145,6 +155,7 @@ impl Handle {
         let raw = self.qp.load(Relaxed);
         let is_ours = request.queue & !1 == self.serial.load(Relaxed);
         (is_ours && own_cq == cq.addr() && !raw.is_null()).then(|| Owner {
+            queue: request.queue,
             raw,
             port: self.port.load(Relaxed),
         })

@@ -66,6 +66,8 @@ impl Inner {
     /// Completes requests from the device's entries. Returns whether none is left.
     #[inline]
     fn drain(&mut self, limit: u32, out: &mut Completions<'_>) -> Result<bool> {
+        // Entries come in runs from one queue, which need only one look-up and one lock.
+        let mut run = None;
         // Not every entry yields a completion, so `out` alone would not stop a device that babbles.
         for _ in 0..=limit {
             if out.is_full() {
@@ -74,8 +76,19 @@ impl Inner {
             let Some(entry) = self.ring.pop()? else {
                 return Ok(true);
             };
-            if let Some(queue) = entry.queue.and_then(|queue| self.queues.get(&name(queue))) {
-                queue.complete(entry.data, out);
+            let Some(name) = entry.queue.map(name) else {
+                continue;
+            };
+            if !matches!(run, Some((current, _, _)) if current == name) {
+                // Work queues have no lock order among themselves.
+                drop(run.take());
+                run = self
+                    .queues
+                    .get(&name)
+                    .map(|queue| (name, queue, queue.lock()));
+            }
+            if let Some((_, queue, locked)) = &mut run {
+                queue.complete(locked, entry.data, out);
             }
         }
         Ok(false)

@@ -242,9 +242,10 @@ impl DatagramQueue {
     }
 
     /// Completes the oldest request from the device's `entry`, into `out`, which must have room.
+    ///
+    /// `inner` is from this queue's [`Self::lock`].
     #[inline]
-    pub(crate) fn complete(&self, entry: [u64; 2], out: &mut Completions<'_>) {
-        let mut inner = self.lock();
+    pub(crate) fn complete(&self, inner: &mut Inner, entry: [u64; 2], out: &mut Completions<'_>) {
         // The request may have been flushed already.
         let Some(posted) = inner.pending.front().and_then(|oldest| oldest.posted) else {
             return;
