@@ -19,7 +19,7 @@ use anyhow::Context;
 use mana_verbs::uverbs::{qp_attr, qp_state, qp_type, Errno, Result};
 
 use crate::{skip, system, Device, Model};
-use abi::Request;
+use abi::{ByValue, Request};
 pub use abi::{Caps, Completion, Events, QpState, Route, Sge};
 pub use endpoint::{payload, route, wait_until_idle, Endpoint, Peer, Shape, GRH_LEN};
 
@@ -94,7 +94,7 @@ impl Session {
 
     /// Whether the device's removal is waiting for this session.
     pub fn is_removing(&self) -> Result<bool> {
-        Ok(abi::by_value(&self.0, abi::IS_REMOVING, 0)? != 0)
+        Ok(ByValue::IsRemoving.send(&self.0, 0)? != 0)
     }
 
     /// Copies `bytes` into the DMA buffer.
@@ -163,7 +163,7 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        match abi::by_value(&self.file, abi::DESTROY, self.handle) {
+        match ByValue::Destroy.send(&self.file, self.handle) {
             // Never made, or gone with the device.
             Ok(_) | Err(Errno::ENOENT | Errno::ENODEV) => {}
             Err(errno) => panic!("a kernel user's destroy failed: {errno}"),
@@ -355,7 +355,9 @@ impl Qp {
 
     /// `ib_drain_qp`. The core must be polling both CQs.
     pub fn drain(&self) -> Result<()> {
-        abi::by_value(&self.object.file, abi::DRAIN_QP, self.object.handle).map(drop)
+        ByValue::DrainQp
+            .send(&self.object.file, self.object.handle)
+            .map(drop)
     }
 
     /// The asynchronous events so far.
@@ -412,7 +414,7 @@ pub struct MadAgent(Arc<Object>);
 impl MadAgent {
     /// Sends one datagram that nobody will answer.
     pub fn send(&self) -> Result<()> {
-        abi::by_value(&self.0.file, abi::SEND_MAD, self.0.handle).map(drop)
+        ByValue::SendMad.send(&self.0.file, self.0.handle).map(drop)
     }
 
     /// The sends that have succeeded and failed so far.

@@ -9,15 +9,21 @@ use mana_verbs::uverbs::{Errno, Result};
 
 const MAGIC: u32 = b'k' as u32;
 
-pub const DESTROY: libc::Ioctl = libc::_IO(MAGIC, 12);
-pub const DRAIN_QP: libc::Ioctl = libc::_IO(MAGIC, 13);
-pub const SEND_MAD: libc::Ioctl = libc::_IO(MAGIC, 14);
-pub const IS_REMOVING: libc::Ioctl = libc::_IO(MAGIC, 15);
+/// The requests that take an object's handle by value.
+#[derive(Clone, Copy)]
+pub enum ByValue {
+    Destroy = 12,
+    DrainQp = 13,
+    SendMad = 14,
+    IsRemoving = 15,
+}
 
-/// Sends a request that takes a number.
-pub fn by_value(file: &File, code: libc::Ioctl, value: u32) -> Result<i32> {
-    // SAFETY: These requests take no pointer.
-    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), code, libc::c_ulong::from(value)) })
+impl ByValue {
+    pub fn send(self, file: &File, handle: u32) -> Result<i32> {
+        let code = libc::_IO(MAGIC, self as u32);
+        // SAFETY: None of these requests takes a pointer.
+        Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), code, libc::c_ulong::from(handle)) })
+    }
 }
 
 /// The argument of one ioctl. The size in its code keeps the two definitions in step.
