@@ -144,8 +144,30 @@ fn host() -> Result<String> {
         .lines()
         .find_map(|line| line.strip_prefix("model name\t: "));
     let cores = std::thread::available_parallelism()?;
+    let model = model.unwrap_or("unnamed");
+    // The guest alone keeps this near 2, so more shows that other work spoiled the times.
+    let loads = files::read(Path::new("/proc/loadavg"))?;
+    let load = loads.split(' ').nth(1).context("no load average")?;
     Ok(format!(
-        "QEMU with {accelerator}, on {cores} cores ({})",
-        model.unwrap_or("unnamed")
+        "QEMU with {accelerator}, on {cores} cores ({model}) at a load average of {load}"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manuals_figures_are_those_of_its_results() {
+        let manual = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../..")
+            .join(MANUAL);
+        for (name, text) in figures(&stored_report(&manual).unwrap()) {
+            let is_current = files::read(&manual.join(name)).unwrap() == text;
+            assert!(
+                is_current,
+                "{name} is stale: run make bench-docs MEASURE=no"
+            );
+        }
+    }
 }

@@ -22,7 +22,7 @@ pub fn all(report: &Report) -> String {
     let Report {
         rounds, setting, ..
     } = report;
-    let heading = format!("Medians of {rounds} rounds on the device model.\n{setting}.\n");
+    let heading = format!("Rounds on the device model: {rounds}.\n{setting}.\n");
     let parts = [heading, times(report), growth(report), memory(report)];
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n")
 }
