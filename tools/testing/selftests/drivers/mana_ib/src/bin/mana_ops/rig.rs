@@ -7,7 +7,7 @@ use std::ops::Deref;
 use mana_selftests::session::{Cq, Pd, Qp, Table, Wq};
 use mana_selftests::system::{self, Undo};
 use mana_selftests::uverbs::{self, mana, Errno};
-use mana_selftests::{device, kernel, note, plan, skip};
+use mana_selftests::{kernel, note, plan, skip};
 use mana_selftests::{Device, Model, Result, Session, Snapshot, Trace, Value};
 
 /// Commands that the kernel sends at moments of its own choosing.
@@ -175,9 +175,10 @@ pub fn reprobe_at_end(device: &Device) -> Undo<impl FnMut() + '_> {
 ///
 /// The adapter's netdevs are down meanwhile.
 pub fn with_setting(key: &str, value: u32, check: impl FnOnce() -> Result<()>) -> Result<()> {
-    let _network = device::borrow_network()?;
-    let function = Device::ethernet(0)?.function;
-    let address = function.file_name().unwrap().to_string_lossy();
+    let device = Device::ethernet(0)?;
+    // With lockdep, `mana.ko` warns if it is unbound while a netdev is up.
+    let _network = device.take_netdevs_down()?;
+    let address = device.function.file_name().unwrap().to_string_lossy();
     let reprobe = || {
         system::write("/sys/bus/pci/drivers/mana/unbind", &address)?;
         system::write("/sys/bus/pci/drivers/mana/bind", &address)
