@@ -115,7 +115,6 @@ fn measure(workspace: &Workspace, rounds: u32, noise: bool, case: &str) -> Resul
     let guest = Guest {
         name: "bench".into(),
         driver: Driver::C,
-        both_drivers: true,
         // Two regions of 1 GiB stay allocated.
         memory_mib: 4096,
         timeout: Duration::from_secs(600) * rounds,

@@ -55,8 +55,6 @@ pub struct Guest {
     pub kernel: Kernel,
     /// The driver that is loaded before the first command, or that a [`System`] should load.
     pub driver: Driver,
-    /// Whether `mana-load` must be able to load either driver.
-    pub both_drivers: bool,
     pub root: Root,
     /// The model's settings for each adapter, such as `ports=2,rdma=off`.
     pub adapters: Vec<String>,
@@ -70,7 +68,7 @@ pub struct Guest {
     pub commands: Vec<String>,
     /// A directory of the host that appears at `/mnt`.
     pub share: Option<PathBuf>,
-    /// Whether the model writes [`Run::trace`].
+    /// Whether the model writes `trace.jsonl`.
     pub trace: bool,
     pub echo: Echo,
     /// A build of the Rust driver to use in place of the checkout's.
@@ -93,7 +91,6 @@ impl Default for Guest {
             name: "guest".into(),
             kernel: Kernel::default(),
             driver: Driver::default(),
-            both_drivers: false,
             root: Root::default(),
             adapters: vec![String::new(); 2],
             model_arguments: Vec::new(),
@@ -151,11 +148,6 @@ impl Run {
         let (text, logs) = (faults.join("\n"), self.directory.display());
         ensure!(faults.is_empty(), "{text}\nThe logs are in {logs}");
         Ok(())
-    }
-
-    /// The model's trace of commands, one JSON object a line.
-    pub fn trace(&self) -> PathBuf {
-        self.directory.join("trace.jsonl")
     }
 
     /// The kernel's log.

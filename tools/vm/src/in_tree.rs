@@ -68,8 +68,9 @@ fn as_module(workspace: &Workspace, place: &Path) -> Result<Tally> {
     tree.configure("# CONFIG_MANA_INFINIBAND is not set\nCONFIG_MANA_INFINIBAND_RUST=m")?;
     let module = Path::new(DRIVER).join("mana_ib.ko");
     let mut make = tree.make(&tree.sandbox());
-    // This tree has no vmlinux, so symbols are resolved only when the module loads.
-    make.arg("KBUILD_MODPOST_WARN=1").arg(&module);
+    // This tree has no vmlinux, so there is no BTF, and symbols are resolved only on loading.
+    make.args(["KBUILD_MODPOST_WARN=1", "CONFIG_DEBUG_INFO_BTF_MODULES="]);
+    make.arg(&module);
     process::step("Building the module with gcc", &mut make)?;
 
     let mut image = Kernel::Stock.image(workspace)?;

@@ -3,7 +3,6 @@
 //! The harness behind the Makefile: builds roots, kernels and modules, and boots guests.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod bench;
 mod builds;
