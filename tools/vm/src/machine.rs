@@ -194,7 +194,9 @@ impl Machine<'_> {
         add(&format!("-kernel /run/kernel/{image}"));
         let access = self.writable_root().map_or("ro", |_| "rw");
         let extra = guest.kernel_arguments.join(" ");
-        qemu.args(["-append", &format!("{KERNEL_ARGUMENTS} {access} {extra}")]);
+        let clock = format!("tsc_early_khz={}", host_tsc_khz());
+        let arguments = format!("{KERNEL_ARGUMENTS} {clock} {access} {extra}");
+        qemu.args(["-append", &arguments]);
         qemu
     }
 
@@ -250,6 +252,25 @@ fn start(
         ensure!(start.elapsed() < PATIENCE, "{name} did not start");
     }
     Ok(daemon)
+}
+
+/// The rate of the time-stamp counter, which guests share with the host.
+///
+/// A guest's own measurement can be several times off when the host is busy.
+fn host_tsc_khz() -> u128 {
+    // Of several readings, the quickest is the one that was not preempted.
+    let read = || {
+        let once = |_| {
+            let before = Instant::now();
+            let ticks = safe_arch::read_timestamp_counter();
+            (before.elapsed(), before, ticks)
+        };
+        (0..10).map(once).min().expect("there are readings")
+    };
+    let (_, start, first) = read();
+    std::thread::sleep(Duration::from_millis(20));
+    let (_, end, last) = read();
+    u128::from(last - first) * 1_000_000 / (end - start).as_nanos()
 }
 
 /// `/dev/kvm` alone is not enough: without hardware support it runs only paravirtual kernels.
