@@ -50,6 +50,13 @@ fn under_traffic(
     })
 }
 
+/// On removal the RDMA core destroys a program's queues before it revokes the doorbell mapping, so
+/// a program that is still running may ring for a queue that has gone.
+fn excuse_late_doorbells(rig: &Rig) -> Result<()> {
+    rig.take_findings(&["bad_doorbell"])?;
+    Ok(())
+}
+
 fn churn_kill() -> Result<()> {
     under_traffic(rounds()?, |_, rc, dpdk| {
         dpdk.kill();
@@ -72,6 +79,7 @@ fn churn_suspend() -> Result<()> {
             dpdk.await_echo()?;
             rig.model.ask("resume")?;
             rig.expect_level(&with_dpdk)?;
+            excuse_late_doorbells(rig)?;
             system::wait_for("the device", || Ok(Device::roce(0).is_ok()))?;
             rig.expect_empty_quarantine()
         };
@@ -82,21 +90,23 @@ fn churn_suspend() -> Result<()> {
 }
 
 fn churn_rebind() -> Result<()> {
-    under_traffic(rounds()?, |_, rc, _| {
+    under_traffic(rounds()?, |rig, rc, _| {
         let mut bindings = [
             Binding::new(0, "mana.rdma.")?,
             Binding::new(0, "mana.eth.")?,
         ];
         bindings.iter_mut().try_for_each(Subject::undo)?;
         rc.expect_device_fatal()?;
+        excuse_late_doorbells(rig)?;
         Ok(bindings.iter_mut().try_for_each(|each| each.apply(None))?)
     })
 }
 
 fn churn_reload() -> Result<()> {
-    under_traffic(rounds()?, |_, rc, _| {
+    under_traffic(rounds()?, |rig, rc, _| {
         system::run("rmmod mana_ib")?;
         rc.expect_device_fatal()?;
+        excuse_late_doorbells(rig)?;
         system::run("modprobe mana_ib").map(drop)
     })
 }

@@ -15,7 +15,7 @@ const SHORT_TIMEOUT_MS: u32 = 250;
 /// How long after one of `mana.ko`'s statistics polls a time-out surely ends before the next.
 const POLL_GAP: Duration = Duration::from_millis(1200);
 const POLL_TIMED_OUT: &str = "gf stats query timed out";
-/// `mana.ko` closes a netdev that is up without the netdev's lock, on removal and on reset.
+/// On removal and on reset, `mana.ko` closes and reopens a netdev without the netdev's lock.
 const UNLOCKED_CLOSE: &str = "netdev_lock.h";
 /// A driver may release memory in the background, a grace period later.
 const RELEASE_TIME: Duration = Duration::from_secs(20);
@@ -61,7 +61,8 @@ impl Rig {
             last_poll: None,
         };
         if network == Network::Up {
-            kernel::expect_report(&format!("(?s){UNLOCKED_CLOSE}.*mana_detach.*mana_remove"));
+            let callers = "mana_detach.*mana_remove|mana_attach.*mana_gd_resume";
+            kernel::expect_report(&format!("(?s){UNLOCKED_CLOSE}.*({callers})"));
         }
         rig.set_network()?;
         rig.start = rig.level()?;

@@ -336,9 +336,16 @@ fn stray_handle(shared: &Shared, rng: &mut Rng) -> Outcome {
             session.send(&request).map(drop)
         }
     };
+    // The core says EBUSY for a handle that another thread is creating or destroying.
     judge(
         &result,
-        &[Ok(()), Err(ENOENT), Err(EINVAL), Err(EOPNOTSUPP)],
+        &[
+            Ok(()),
+            Err(ENOENT),
+            Err(EINVAL),
+            Err(EOPNOTSUPP),
+            Err(EBUSY),
+        ],
         &[],
     )?;
     Ok(Some(result.is_ok()))
