@@ -86,6 +86,7 @@ guards: ## Remove each guard from a copy of the driver, and see a test fail [ONL
 .PHONY: rows
 rows: ## Test the C driver's known faults on both drivers, and update the manual [ONLY=regex]
 	@$(VM) rows $(call option,only,ONLY) $(call option,driver,DRIVER) $(call option,kernel,KERNEL)
+
 .PHONY: bench
 bench: ## Time both drivers side by side [CASE=TEXT] [ROUNDS=7] [NOISE=yes] [FORMAT=json]
 	@$(VM) bench $(call option,case,CASE) $(call option,rounds,ROUNDS) \

@@ -7,14 +7,14 @@ mod allowed;
 mod steps;
 
 use crate::guest::{Driver, Guest};
-use crate::workspace::Workspace;
+use crate::workspace::{MANUAL, Workspace};
 use crate::{files, process};
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeSet;
 use std::fmt;
 use steps::Step;
 
-const MANUAL_PAGE: &str = "Documentation/infiniband/mana_rs/features.rst";
+const PAGE: &str = "features.rst";
 const ABSENT: &str = "none";
 
 /// One value on which the drivers disagree.
@@ -38,7 +38,7 @@ impl fmt::Display for Difference {
 
 /// Compares the drivers, and fails unless they differ just as the manual says.
 pub fn run(workspace: &Workspace) -> Result<()> {
-    let rules = allowed::parse(&files::read(&workspace.path(MANUAL_PAGE))?)?;
+    let rules = allowed::parse(&files::read(&workspace.path(MANUAL).join(PAGE))?)?;
     let c = record(workspace, Driver::C)?;
     let rust = record(workspace, Driver::Rust)?;
     let differences = differences(&c, &rust);
@@ -56,7 +56,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     }
     ensure!(
         complaints.is_empty(),
-        "the drivers do not differ as {MANUAL_PAGE} says (step | field | C | Rust):\n{}",
+        "the drivers do not differ as {MANUAL}/{PAGE} says (step | field | C | Rust):\n{}",
         complaints.join("\n")
     );
     let commands: usize = c.iter().map(|step| step.commands.len()).sum();
