@@ -4,21 +4,14 @@ CARGO ?= cargo
 
 RUST_PROGS := $(sort $(basename $(notdir $(wildcard src/bin/*.rs))) \
 	      $(patsubst src/bin/%/main.rs,%,$(wildcard src/bin/*/main.rs)))
-C_PROGS := $(basename $(wildcard *.c))
-SCRIPTS := $(wildcard *.sh)
 
-# Programs and scripts that serve a test, the comparison or the benchmark,
-# and print no KTAP of their own.
-HELPERS := %_helper %_workload %_bench %_helper.sh %lib.sh
+# Programs that serve a test, the comparison or the benchmark, and print no
+# KTAP of their own.
+HELPERS := %_helper %_workload %_bench
 
-TEST_GEN_PROGS := $(filter-out $(HELPERS),$(RUST_PROGS) $(C_PROGS))
-TEST_GEN_PROGS_EXTENDED := $(filter $(HELPERS),$(RUST_PROGS) $(C_PROGS))
-TEST_PROGS := $(filter-out $(HELPERS),$(SCRIPTS))
-TEST_PROGS_EXTENDED := $(filter $(HELPERS),$(SCRIPTS))
+TEST_GEN_PROGS := $(filter-out $(HELPERS),$(RUST_PROGS))
+TEST_GEN_PROGS_EXTENDED := $(filter $(HELPERS),$(RUST_PROGS))
 EXTRA_CLEAN = $(OUTPUT)/target
-
-CFLAGS += -O2 -Wall $(KHDR_INCLUDES)
-LDLIBS += -libverbs
 
 include ../../lib.mk
 

@@ -236,7 +236,7 @@ pub fn run(mut tests: Vec<Test>) -> ExitCode {
     }
 
     println!("KTAP version 1\n1..{}", tests.len());
-    let has_device = system::has_mana_device();
+    let has_device = !system::mana_devices().is_empty();
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     for (number, test) in (1..).zip(&tests) {
         let name = &test.name;

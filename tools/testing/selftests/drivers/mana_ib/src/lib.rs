@@ -23,7 +23,7 @@ pub mod stock;
 pub mod system;
 pub mod workloads;
 
-pub use anyhow::{anyhow, bail, ensure, Context, Result};
+pub use anyhow::{bail, ensure, Context, Result};
 pub use device::Device;
 pub use mana_verbs::uverbs::{self, Errno};
 pub use model::{Model, Snapshot, Trace};

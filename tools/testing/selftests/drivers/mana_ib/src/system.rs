@@ -25,10 +25,6 @@ pub fn mana_devices() -> Vec<String> {
     names
 }
 
-pub(crate) fn has_mana_device() -> bool {
-    !mana_devices().is_empty()
-}
-
 /// The sysfs directory of an RDMA device.
 pub fn device_path(name: &str) -> PathBuf {
     Path::new(CLASS).join(name)

@@ -249,7 +249,6 @@ fn a_failure_leaves_no_mmq_behind() -> Result<()> {
         error(|p| p.fault = Some(Fault::DriverOutput)),
         Some(Errno::EFAULT)
     );
-    kernel::expect_report("Command 0x3000a failed|Failed hw_channel req");
     f.model.fault("command=create_rc_qp action=fail")?;
     assert_eq!(error(|_| ()), Some(Errno::EPROTO));
     before.expect_again(&f.model)

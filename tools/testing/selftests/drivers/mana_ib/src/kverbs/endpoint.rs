@@ -90,11 +90,6 @@ impl Endpoint {
     pub fn new(adapter: u32, shape: Shape) -> Result<Self> {
         let device = Device::roce(adapter)?;
         let session = Session::open(&device, 2 * shape.depth * shape.slot)?;
-        Self::in_session(device, session, shape)
-    }
-
-    /// Makes one in a session whose buffer has room for both queues' slots.
-    pub fn in_session(device: Device, session: Session, shape: Shape) -> Result<Self> {
         let pd = session.create_pd().context("creating a PD")?;
         let entries = shape.cq_entries.unwrap_or(2 * shape.depth);
         let cq = || session.create_cq(entries, shape.poller);

@@ -52,11 +52,6 @@ impl Process {
         })
     }
 
-    /// Its process id.
-    pub fn id(&self) -> u32 {
-        self.child.id()
-    }
-
     /// All that it has printed, on both streams.
     pub fn output(&self) -> String {
         let bytes = std::fs::read(path_of(&self.output)).unwrap_or_default();
@@ -115,7 +110,7 @@ impl Process {
             matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&local_end))
         };
         self.wait_until("a TCP listener", |process| {
-            let tables = Path::new("/proc").join(format!("{}/net", process.id()));
+            let tables = Path::new("/proc").join(format!("{}/net", process.child.id()));
             let read = |table| system::read(tables.join(table)).unwrap_or_default();
             Ok(["tcp", "tcp6"].map(read).join("\n").lines().any(listens))
         })
@@ -124,7 +119,7 @@ impl Process {
     /// Waits until it listens for RDMA CM connections.
     pub fn wait_for_cm_listener(&mut self) -> Result<()> {
         self.wait_until("an RDMA CM listener", |process| {
-            let query = format!("rdma resource show cm_id pid {}", process.id());
+            let query = format!("rdma resource show cm_id pid {}", process.child.id());
             Ok(system::run(&query)?.contains("LISTEN"))
         })
     }

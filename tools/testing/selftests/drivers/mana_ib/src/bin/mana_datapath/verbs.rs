@@ -17,7 +17,7 @@ use mana_selftests::{ensure, skip, Context, Result};
 use crate::ffi::{self, mask, state, Completion, Handle, Library, Sge};
 
 pub const QUEUE_DEPTH: u32 = 32;
-pub const MAX_SGES: u32 = 4;
+const MAX_SGES: u32 = 4;
 
 /// Turns a constructor's null into its `errno`.
 pub fn created<T>(what: &'static str, object: *mut T) -> Result<*mut T> {

@@ -196,7 +196,7 @@ fn b30_every_port_has_a_rate() -> Result<()> {
 /// Takes port 1 down and up twice through `set`, and checks what both devices say.
 ///
 /// A repeated event would be taken for that of the next change, and fail.
-pub fn expect_one_event_each(set: impl Fn(&str) -> Result<()>) -> Result<()> {
+fn expect_one_event_each(set: impl Fn(&str) -> Result<()>) -> Result<()> {
     let sessions = sessions()?;
     let down = ("down", event::PORT_ERR, port_state::DOWN);
     let up = ("up", event::PORT_ACTIVE, port_state::ACTIVE);
