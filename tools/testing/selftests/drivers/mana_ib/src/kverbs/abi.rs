@@ -9,7 +9,7 @@ use mana_verbs::uverbs::{Errno, Result};
 
 const MAGIC: u32 = b'k' as u32;
 
-/// The requests that take an object's handle by value.
+/// The requests that take no pointer: an object's handle by value, or nothing.
 #[derive(Clone, Copy)]
 pub enum ByValue {
     Destroy = 12,
@@ -27,13 +27,17 @@ impl ByValue {
 }
 
 /// The argument of one ioctl. The size in its code keeps the two definitions in step.
-pub trait Request: Sized {
+///
+/// # Safety
+///
+/// `CODE` must name an ioctl that writes only to `Self`, which must hold only integers, and to
+/// memory that `Self` borrows mutably.
+pub unsafe trait Request: Sized {
     const CODE: libc::Ioctl;
 
     /// Sends the request and returns it with the outputs filled in.
     fn send(mut self, file: &File) -> Result<Self> {
-        // SAFETY: The module writes only integers, to `self` and to the slice that a request
-        // borrows.
+        // SAFETY: By the trait's contract, and `self` outlives the call.
         Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), Self::CODE, &mut self) })?;
         Ok(self)
     }
@@ -41,7 +45,9 @@ pub trait Request: Sized {
 
 macro_rules! requests {
     ($($type:ty = $direction:ident($number:literal);)*) => {$(
-        impl Request for $type {
+        // SAFETY: The module copies back no more than the size in the code. Only `Poll` has it
+        // write elsewhere, to the slice that it borrows.
+        unsafe impl Request for $type {
             const CODE: libc::Ioctl = libc::$direction::<Self>(MAGIC, $number);
         }
     )*};
