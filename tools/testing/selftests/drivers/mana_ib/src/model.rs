@@ -19,6 +19,22 @@ use crate::{device, kernel};
 const PORTS: &str = "/sys/class/virtio-ports";
 const PORT_NAME: &str = "mana-model";
 
+/// The `mr_type` of a traced `create_mr`.
+pub mod mr_type {
+    pub const PHYSICAL: u64 = 1;
+    pub const VIRTUAL: u64 = 2;
+    pub const ZERO_BASED: u64 = 4;
+    pub const DEVICE_MEMORY: u64 = 5;
+    pub const WINDOW_1: u64 = 6;
+    pub const WINDOW_2: u64 = 7;
+}
+
+/// The `wq_type` of a traced `create_wq_obj`.
+pub mod wq_type {
+    pub const SEND: u64 = 1;
+    pub const RECEIVE: u64 = 2;
+}
+
 /// One adapter of the model.
 #[derive(Clone, Debug)]
 pub struct Model {
@@ -54,14 +70,33 @@ impl Model {
 
     /// The number of live objects of each kind.
     pub fn object_counts(&self) -> Result<BTreeMap<String, u64>> {
-        Ok(serde_json::from_value(
-            self.ask("stats")?["objects"].take(),
-        )?)
+        Ok(serde_json::from_value(self.stats()?["objects"].take())?)
+    }
+
+    /// How many doorbells of a kind, such as `sq`, the adapter has had.
+    pub fn doorbells(&self, kind: &str) -> Result<u64> {
+        let count = self.stats()?["doorbells"][kind].as_u64();
+        count.with_context(|| format!("the model counts no {kind} doorbells"))
+    }
+
+    /// One of the lists of live objects, such as `qps`.
+    pub fn objects(&self, list: &str) -> Result<Vec<Value>> {
+        let objects = self.ask("objects")?[list].take();
+        serde_json::from_value(objects).with_context(|| format!("the model's {list}"))
+    }
+
+    /// The first live object in `list` whose `key` is `value`.
+    pub fn object(&self, list: &str, key: &str, value: impl Into<Value>) -> Result<Value> {
+        let (objects, value) = (self.objects(list)?, value.into());
+        match objects.iter().find(|object| object[key] == value) {
+            Some(object) => Ok(object.clone()),
+            None => bail!("none of {} has {key} {value}", Value::from(objects)),
+        }
     }
 
     /// The sequence number that the next command will get.
     pub fn next_seq(&self) -> Result<u64> {
-        self.ask("stats")?["next_seq"].as_u64().context("next_seq")
+        self.stats()?["next_seq"].as_u64().context("next_seq")
     }
 
     /// The commands from number `seq` on, without the Ethernet driver's statistics poll.
@@ -81,6 +116,14 @@ impl Model {
     /// Arms a fault, such as `command=destroy_cq action=fail`. The runner disarms it.
     pub fn fault(&self, spec: &str) -> Result<()> {
         self.ask(&format!("fault {spec}")).map(drop)
+    }
+
+    /// Waits until the first armed fault has fired.
+    pub fn wait_for_fault(&self) -> Result<()> {
+        system::wait_for("the fault to fire", || {
+            let fired = self.ask("faults")?["faults"][0]["fired"].as_u64();
+            Ok(fired.context("no fault is armed")? > 0)
+        })
     }
 
     /// Disarms every fault and returns how often they fired.
@@ -202,6 +245,14 @@ impl Snapshot {
             objects: model.object_counts()?,
             pinned_pages: kernel::pinned_pages()?,
         })
+    }
+
+    /// Runs `action`, after which the counts of each of `models` must return to what they were.
+    pub fn around(models: &[Model], action: impl FnOnce() -> Result<()>) -> Result<()> {
+        let before = models.iter().map(Self::take).collect::<Result<Vec<_>>>()?;
+        action()?;
+        let mut each = before.iter().zip(models);
+        each.try_for_each(|(before, model)| before.expect_again(model))
     }
 
     /// Fails unless the counts return to these. A driver may release memory in the background.

@@ -43,10 +43,7 @@ fn run_pair(pair: Pair, family: Family) -> Result<()> {
         hosts.reverse();
     }
     let models = [hosts[0].device.model()?, hosts[1].device.model()?];
-    let before = [Snapshot::take(&models[0])?, Snapshot::take(&models[1])?];
-    pair(&hosts[0], &hosts[1])?;
-    let mut both = before.iter().zip(&models);
-    both.try_for_each(|(before, model)| before.expect_again(model))
+    Snapshot::around(&models, || pair(&hosts[0], &hosts[1]).map(drop))
 }
 
 fn main() -> ExitCode {

@@ -65,7 +65,7 @@ fn counts_are_exact(workload: &Workload) -> Result<()> {
 fn list_that_stops_early_is_rung_once() -> Result<()> {
     let end = Endpoint::new(0, Shape::of(16))?;
     let model = end.device.model()?;
-    let rung = || model.stats()?["doorbells"]["sq"].as_u64().context("sq");
+    let rung = || model.doorbells("sq");
     let mut list = end.sends(0..8, 48, &end.reach(&end, true)?)?;
     list[5].opcode = ib::WR_RDMA_WRITE;
     for (first, doorbells) in [(0, doorbells_for(5)), (5, 0)] {

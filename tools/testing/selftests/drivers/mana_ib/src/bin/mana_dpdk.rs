@@ -65,9 +65,8 @@ fn arrivals(testpmd: &Testpmd, length: usize) -> Vec<u32> {
 
 /// The packets that each live send queue of an adapter has sent.
 fn sent_by_queue(device: &Device) -> Result<Vec<u64>> {
-    let objects = device.model()?.ask("objects")?;
-    let queues = objects["wqs"].as_array().context("wqs")?.iter();
-    let send_queues = queues.filter(|queue| queue["type"] == "sq");
+    let queues = device.model()?.objects("wqs")?;
+    let send_queues = queues.iter().filter(|queue| queue["type"] == "sq");
     send_queues
         .map(|queue| queue["packets"].as_u64().context("packets"))
         .collect()
@@ -78,12 +77,11 @@ fn with_ports(traffic: impl FnOnce(&[Device; 2]) -> Result<()>) -> Result<()> {
     let network = device::borrow_network()?;
     let devices = [Device::ethernet(0)?, Device::ethernet(1)?];
     let models = [devices[0].model()?, devices[1].model()?];
-    let before = [Snapshot::take(&models[0])?, Snapshot::take(&models[1])?];
-    traffic(&devices)?;
-    drop(network);
-    system::run(&format!("ping -c 1 -w 60 {}", ADDRESSES[1]))?;
-    let mut both = before.iter().zip(&models);
-    both.try_for_each(|(before, model)| before.expect_again(model))
+    Snapshot::around(&models, || {
+        traffic(&devices)?;
+        drop(network);
+        system::run(&format!("ping -c 1 -w 60 {}", ADDRESSES[1])).map(drop)
+    })
 }
 
 /// Two testpmds each send one burst on every queue, and receive the other's.

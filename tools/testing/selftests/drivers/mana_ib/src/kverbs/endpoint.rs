@@ -216,22 +216,19 @@ impl Endpoint {
 
     /// What the model knows of the QP, once it has seen every doorbell.
     pub fn in_model(&self) -> Result<Value> {
-        let mut qps = qps_in_model(&self.device)?.into_iter();
-        let qp = qps.find(|qp| qp["qpn"] == self.qp.number);
-        qp.context("the model has no such QP")
+        let model = self.device.model()?;
+        model.stats()?;
+        model.object("qps", "qpn", self.qp.number)
     }
-}
-
-fn qps_in_model(device: &Device) -> Result<Vec<Value>> {
-    let model = device.model()?;
-    model.stats()?;
-    Ok(serde_json::from_value(model.ask("objects")?["qps"].take())?)
 }
 
 /// Waits, without polling a CQ, until the model has completed every send posted to `device`.
 pub fn wait_until_idle(device: &Device) -> Result<()> {
-    let is_idle = || Ok(qps_in_model(device)?.iter().all(|qp| qp["sq_pending"] == 0));
-    system::wait_for("the device to take the sends", is_idle)
+    let model = device.model()?;
+    system::wait_for("the device to take the sends", || {
+        model.stats()?;
+        Ok(model.objects("qps")?.iter().all(|qp| qp["sq_pending"] == 0))
+    })
 }
 
 impl Cq {

@@ -114,8 +114,7 @@ fn addresses(recorder: &Recorder, session: &Session) -> Result<()> {
             recorder.with_gids(&format!("{verb} gid {address}"), || {
                 command(&format!("ip address {change}"))?;
                 system::wait_for("the GID", || {
-                    let gids = model.ask("objects")?["gids"].to_string();
-                    Ok(gids.contains(address) == present)
+                    Ok(model.objects("gids")?.contains(&address.into()) == present)
                 })
             })?;
         }

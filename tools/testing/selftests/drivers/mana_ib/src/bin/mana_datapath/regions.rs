@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use mana_selftests::ktap::Test;
 use mana_selftests::memory::reserve_huge_pages;
+use mana_selftests::model::mr_type;
 use mana_selftests::{ensure, tests, Result, Trace};
 
 use crate::ffi::{access, status, Sge};
@@ -17,9 +18,6 @@ use crate::verbs::{Domain, Opcode, Request};
 const FIRST_MESSAGE_PAGES: usize = 504;
 const LATER_MESSAGE_PAGES: usize = 505;
 const ODD_MARGIN: usize = 1235;
-
-const MR_VIRTUAL: u64 = 2;
-const MR_ZERO_BASED: u64 = 4;
 
 /// Gives both ends a region from `register`, has `inspect` check the commands that made it, and
 /// moves data through all of it and through a part.
@@ -88,7 +86,7 @@ fn mr_at_a_chosen_address() -> Result<()> {
     let iova = 0xabcd_0000_0000 + ODD_MARGIN as u64;
     region_carries_data(
         |domain| Region::register_at(domain, Memory::scattered(9)?, ODD_MARGIN, access::ALL, iova),
-        expect_type(MR_VIRTUAL),
+        expect_type(mr_type::VIRTUAL),
     )
 }
 
@@ -96,14 +94,14 @@ fn mr_zero_based() -> Result<()> {
     let access = access::ALL | access::ZERO_BASED;
     region_carries_data(
         |domain| Region::register(domain, Memory::scattered(9)?, ODD_MARGIN, access),
-        expect_type(MR_ZERO_BASED),
+        expect_type(mr_type::ZERO_BASED),
     )
 }
 
 fn mr_in_a_dma_buf() -> Result<()> {
     region_carries_data(
         |domain| Region::dma_buf(domain, 40, 2 * PAGE + ODD_MARGIN),
-        expect_type(MR_VIRTUAL),
+        expect_type(mr_type::VIRTUAL),
     )
 }
 

@@ -7,7 +7,7 @@ use mana_selftests::kverbs::{ib, Completion, Cq, Endpoint, Poller, Session, Shap
 use mana_selftests::{kernel, system, tests, Device, Result};
 use mana_verbs::uverbs::Errno;
 
-use crate::{doorbells, Link, SHORT};
+use crate::{Link, SHORT};
 
 /// The entries in the smallest ring, which is one page.
 const SMALLEST_CQ: u32 = 64;
@@ -230,12 +230,7 @@ fn with_smallest_cq(depth: u32) -> Result<Link> {
 /// The size of the ring behind the sender's send CQ.
 fn ring_entries(link: &Link) -> Result<u32> {
     let id = link.from.in_model()?["send_cq"].take();
-    let cqs: Vec<serde_json::Value> =
-        serde_json::from_value(link.model.ask("objects")?["cqs"].take())?;
-    let mut cq = cqs
-        .into_iter()
-        .find(|cq| cq["id"] == id)
-        .unwrap_or_default();
+    let mut cq = link.model.object("cqs", "id", id)?;
     Ok(serde_json::from_value(cq["entries"].take())?)
 }
 
@@ -244,12 +239,12 @@ fn b29_polling_rings_within_eight_laps() -> Result<()> {
     let link = with_smallest_cq(2 * SMALLEST_CQ)?;
     let _strict = link.model.set("strict_laps", "on")?;
     let sends = link.from.sends(0..32, SHORT, &link.peer)?;
-    let before = doorbells(&link.model, "cq")?;
+    let before = link.model.doorbells("cq")?;
     for _ in 0..LAPS * ring_entries(&link)? / 32 {
         link.from.qp.post_send(&sends)?;
         link.from.send_cq.expect(0..32, ib::WC_SUCCESS)?;
     }
-    let rung = doorbells(&link.model, "cq")? - before;
+    let rung = link.model.doorbells("cq")? - before;
     assert!(link.model.take_findings()?.is_empty());
     assert!((4..=LAPS.into()).contains(&rung), "{rung} doorbells");
     // The doorbells must not have armed it.

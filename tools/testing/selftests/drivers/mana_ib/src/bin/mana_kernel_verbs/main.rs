@@ -64,12 +64,6 @@ impl Link {
     }
 }
 
-/// How many doorbells of a kind the adapter has had.
-fn doorbells(model: &Model, kind: &str) -> Result<u64> {
-    let count = model.stats()?["doorbells"][kind].take();
-    Ok(serde_json::from_value(count)?)
-}
-
 /// Runs `action` and fails if the kernel warns meanwhile, as it does with the C driver.
 fn without_warning<T>(action: impl FnOnce() -> T) -> Result<T> {
     if !kernel::is_rust_driver() {

@@ -11,7 +11,7 @@ use mana_selftests::kverbs::{ib, payload, Caps, Endpoint, Refusal, Shape, GRH_LE
 use mana_selftests::{tests, Result};
 use mana_verbs::uverbs::{qp_state, Errno};
 
-use crate::{doorbells, without_warning, Link, SHORT};
+use crate::{without_warning, Link, SHORT};
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -53,8 +53,7 @@ fn a14_huge_ud_depth_is_refused_before_allocating() -> Result<()> {
 
 fn a29_empty_list_succeeds_with_no_doorbell() -> Result<()> {
     let link = Link::new(Shape::of(4))?;
-    let rung =
-        || Ok::<_, anyhow::Error>((doorbells(&link.model, "sq")?, doorbells(&link.model, "rq")?));
+    let rung = || anyhow::Ok((link.model.doorbells("sq")?, link.model.doorbells("rq")?));
     let before = rung()?;
     link.from.qp.post_send(&[])?;
     link.from.qp.post_recv(&[])?;

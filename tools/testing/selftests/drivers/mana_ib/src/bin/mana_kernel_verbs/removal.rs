@@ -6,6 +6,7 @@ use std::thread;
 
 use mana_selftests::ktap::Test;
 use mana_selftests::kverbs::{self, MadAgent, Session};
+use mana_selftests::stock::Frames;
 use mana_selftests::system::{self, Undo, PATIENCE};
 use mana_selftests::{device, tests, Device, Result};
 
@@ -40,11 +41,11 @@ fn gsi_sends_complete() -> Result<()> {
     let device = Device::roce(0)?;
     let model = device.model()?;
     let agent = agent(&device, &Session::open(&device, 4096)?)?;
-    let frames = || Ok::<_, anyhow::Error>(model.stats()?["frames"]["roce_out"].as_u64());
-    let before = frames()?;
-    (0..8).try_for_each(|_| agent.send())?;
-    wait_for_outcomes(&agent, 8, 0)?;
-    assert_eq!(frames()?, before.map(|count| count + 8));
+    let frames = Frames::during(&model, || {
+        (0..8).try_for_each(|_| agent.send())?;
+        wait_for_outcomes(&agent, 8, 0)
+    })?;
+    assert_eq!(frames.sent, 8);
     Ok(())
 }
 

@@ -6,6 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use mana_selftests::ktap::Test;
 use mana_selftests::kverbs::{self, ib, Endpoint, Peer, Poller, Route, Session, Shape};
+use mana_selftests::model::mr_type;
+use mana_selftests::stock::Frames;
 use mana_selftests::{tests, Device, Model, Result, Snapshot};
 
 use crate::{Link, SHORT};
@@ -56,13 +58,12 @@ impl Header {
 }
 
 fn pd_gets_a_dma_mr() -> Result<()> {
-    const PHYSICAL: u64 = 1;
     let device = Device::roce(0)?;
     let session = Session::open(&device, 4096)?;
     let (pd, trace) = device.model()?.watch(|| session.create_pd())?;
     assert_eq!(trace.names(), ["create_pd", "create_mr"]);
     let mr = trace.only("create_mr");
-    assert_eq!(mr.request("mr_type"), PHYSICAL);
+    assert_eq!(mr.request("mr_type"), mr_type::PHYSICAL);
     assert_eq!(mr.reply("lkey"), u64::from(pd?.lkey));
     Ok(())
 }
@@ -91,14 +92,11 @@ fn cross_the_wire(ipv4: bool) -> Result<()> {
     let Link {
         from, to, model, ..
     } = Link::new(full_size())?;
-    let before = model.stats()?;
-    exchange_every_size(&from, &to, ipv4)?;
-    exchange_every_size(&to, &from, ipv4)?;
-    let after = model.stats()?;
-    for direction in ["roce_in", "roce_out"] {
-        let frames = [&before, &after].map(|stats| stats["frames"][direction].as_u64());
-        assert_eq!(frames[0].map(|count| count + 8), frames[1], "{direction}");
-    }
+    let frames = Frames::during(&model, || {
+        exchange_every_size(&from, &to, ipv4)?;
+        exchange_every_size(&to, &from, ipv4)
+    })?;
+    assert_eq!((frames.sent, frames.received), (8, 8));
     Ok(())
 }
 

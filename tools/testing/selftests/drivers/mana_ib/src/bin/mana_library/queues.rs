@@ -92,8 +92,8 @@ fn a_query_returns_the_connection() -> Result<()> {
 fn a_list_rings_one_doorbell() -> Result<()> {
     let model = Model::adapter(0)?;
     let rung = || -> Result<[u64; 3]> {
-        let stats = model.stats()?;
-        Ok(["sq", "rq", "psn"].map(|kind| stats["doorbells"][kind].as_u64().unwrap()))
+        let [sq, rq, psn] = ["sq", "rq", "psn"].map(|kind| model.doorbells(kind));
+        Ok([sq?, rq?, psn?])
     };
     link::run(
         QpConfig {

@@ -106,9 +106,9 @@ fn removal_tells_open_contexts_and_revokes_them() -> Result<()> {
     rig.device.rebind(|| {
         rig.wait_for_event(&[event::DEVICE_FATAL])?;
         refused(Errno::EIO, || rig.create(plan::pd()))?;
-        let rung = model.stats()?["doorbells"]["cq"].take();
+        let rung = model.doorbells("cq")?;
         ring();
-        assert_eq!(model.stats()?["doorbells"]["cq"], rung);
+        assert_eq!(model.doorbells("cq")?, rung);
         Ok(())
     })?;
     before.expect_again(&model)

@@ -3,6 +3,7 @@
 //! Probe, removal and the attributes of both devices.
 
 use mana_selftests::ktap::Test;
+use mana_selftests::model::mr_type;
 use mana_selftests::uverbs::*;
 use mana_selftests::{system, tests, Device, Result, Session, Trace};
 
@@ -10,7 +11,6 @@ use crate::rig::{self, model, reprobe_at_end};
 
 const RAW_PACKET_IP_CHECKSUM: u32 = 1 << 2;
 const PD_FLAG_PHYSICAL_REGIONS: u64 = 1 << 0;
-const MR_TYPE_PHYSICAL: u64 = 1;
 const GSI_QKEY: u64 = 0x8001_0000;
 
 pub fn tests() -> Vec<Test> {
@@ -167,7 +167,7 @@ fn a19_probe_brings_up_the_management_qp() -> Result<()> {
     let pd = trace.only("create_pd");
     assert_eq!(pd.request("flags"), PD_FLAG_PHYSICAL_REGIONS);
     let mr = trace.only("create_mr");
-    assert_eq!(mr.request("mr_type"), MR_TYPE_PHYSICAL);
+    assert_eq!(mr.request("mr_type"), mr_type::PHYSICAL);
     assert_eq!(mr.request("pd_handle"), pd.reply("pd_handle"));
     let kind = trace.only("create_ud_qp").request("qp_type");
     assert_eq!(kind, u64::from(qp_type::GSI));

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 
 use mana_selftests::ktap::Test;
+use mana_selftests::model::mr_type;
 use mana_selftests::plan::{self, PAGE};
 use mana_selftests::session::{Pd, Plan};
 use mana_selftests::uverbs::*;
@@ -16,12 +17,6 @@ use crate::rig::{model, refused, traced, Rig};
 const MORE_ENTRIES: u64 = 0x105;
 const HUGE_PAGE: usize = 2 << 20;
 const SCRIBBLE: u8 = 0xa5;
-
-const TYPE_VIRTUAL: u64 = 2;
-const TYPE_ZERO_BASED: u64 = 4;
-const TYPE_DEVICE_MEMORY: u64 = 5;
-const TYPE_WINDOW_1: u64 = 6;
-const TYPE_WINDOW_2: u64 = 7;
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -74,7 +69,7 @@ fn mr_is_pinned_and_registered_until_deregistered() -> Result<()> {
         let (mr, trace) = traced(|| session.create(plan::mr(&pd, plan::buffer(bytes))))?;
         assert_eq!(trace.names(), ["create_dma_region", "create_mr"]);
         let (region, create) = (&trace.0[0], &trace.0[1]);
-        assert_eq!(create.request("mr_type"), TYPE_VIRTUAL);
+        assert_eq!(create.request("mr_type"), mr_type::VIRTUAL);
         assert_eq!(create.request("pd_handle"), made_pd.0[0].reply("pd_handle"));
         assert_eq!(create.request("region"), region.reply("region"));
         assert_eq!(create.request("address"), mr.rings[0].addr());
@@ -114,7 +109,7 @@ fn mr_can_be_zero_based() -> Result<()> {
     let flags = plan::FULL_ACCESS | access::ZERO_BASED;
     let (mr, trace) = traced(|| rig.create(with_access(&rig.pd, flags)))?;
     let create = trace.only("create_mr");
-    assert_eq!(create.request("mr_type"), TYPE_ZERO_BASED);
+    assert_eq!(create.request("mr_type"), mr_type::ZERO_BASED);
     assert_eq!(create.request("access"), 0b1111);
     expect_device_to_reach(&trace, &mr.rings[0], 0..PAGE)
 }
@@ -244,7 +239,7 @@ fn dmabuf_mr_covers_the_exporters_pages() -> Result<()> {
     let (mr, trace) = traced(|| rig.create(region))?;
     drop(dmabuf);
     let create = trace.only("create_mr");
-    assert_eq!(create.request("mr_type"), TYPE_VIRTUAL);
+    assert_eq!(create.request("mr_type"), mr_type::VIRTUAL);
     assert_eq!(create.request("address"), 0x77_1234);
     assert_eq!(create.reply("lkey"), u64::from(mr.core.lkey));
     expect_device_to_reach(&trace, &memory, range)?;
@@ -266,10 +261,10 @@ fn b22_zero_based_dmabuf_mr_is_refused() -> Result<()> {
 fn windows_of_both_types_are_allocated_and_freed() -> Result<()> {
     let session = Session::roce()?;
     let (pd, made_pd) = traced(|| session.create(plan::pd()))?;
-    for (kind, mr_type) in [(1, TYPE_WINDOW_1), (2, TYPE_WINDOW_2)] {
+    for (kind, traced_as) in [(1, mr_type::WINDOW_1), (2, mr_type::WINDOW_2)] {
         let (window, trace) = traced(|| session.create(plan::mw(&pd, kind)))?;
         let create = trace.only("create_mr");
-        assert_eq!(create.request("mr_type"), mr_type);
+        assert_eq!(create.request("mr_type"), traced_as);
         assert_eq!(create.request("pd_handle"), made_pd.0[0].reply("pd_handle"));
         assert_eq!(create.reply("rkey"), u64::from(window.core.rkey));
 
@@ -291,7 +286,7 @@ fn device_memory_is_allocated_registered_and_freed() -> Result<()> {
     refused(Errno::EINVAL, || rig.create(window(4097)))?;
     let (mr, trace) = traced(|| rig.create(window(64)))?;
     let create = trace.only("create_mr");
-    assert_eq!(create.request("mr_type"), TYPE_DEVICE_MEMORY);
+    assert_eq!(create.request("mr_type"), mr_type::DEVICE_MEMORY);
     assert_eq!(create.request("dm_handle"), allocate.reply("dm_handle"));
     assert_eq!(create.request("offset"), 64);
     assert_eq!(create.request("length"), 4096);

@@ -120,7 +120,7 @@ fn listen_on_the_peer() -> Result<File> {
 fn a17_address_handle_traffic_class_becomes_dscp() -> Result<()> {
     let device = Device::roce(0)?;
     device.gid(true)?;
-    let ports = Device::ethernet(1)?.model()?.ask("objects")?["ports"].take();
+    let ports = Device::ethernet(1)?.model()?.objects("ports")?;
     let peer_mac = ports[0]["mac"].as_str().context("the peer's MAC")?;
     let neighbour = format!("192.0.2.77 lladdr {peer_mac} dev {}", device.netdev(1)?);
     run(&format!("ip neighbour replace {neighbour}"))?;
@@ -175,15 +175,12 @@ fn b33_enslaving_during_probe_and_removal_is_not_missed() -> Result<()> {
         model.fault(&format!("command={command} action=delay ms=500"))?;
         thread::scope(|scope| {
             let rebind = scope.spawn(|| device.rebind(|| Ok(())));
-            system::wait_for(command, || {
-                Ok(model.ask("faults")?["faults"][0]["fired"] != 0)
-            })?;
-            let master = if joins {
-                "master mana_bond"
+            model.wait_for_fault().context(command)?;
+            if joins {
+                run(&format!("ip link set {netdev} master {BOND}"))?;
             } else {
-                "nomaster"
-            };
-            run(&format!("ip link set {netdev} {master}"))?;
+                release(&netdev)?;
+            }
             rebind.join().unwrap()
         })?;
         model.clear()?;

@@ -85,10 +85,7 @@ pub fn wait_for_gid(device: &Device, address: &str, present: bool) -> Result<()>
             .gids(1)
             .iter()
             .any(|gid| gid.1.to_string() == address);
-        let gids = model.ask("objects")?["gids"].take();
-        let known = gids
-            .as_array()
-            .is_some_and(|gids| gids.contains(&address.into()));
+        let known = model.objects("gids")?.contains(&address.into());
         Ok(listed == present && known == present)
     })
 }
@@ -116,9 +113,7 @@ fn gid_that_the_device_refuses_is_not_listed() -> Result<()> {
     });
     model.fault("command=config_ip_addr action=fail count=all")?;
     run(&format!("ip address add 198.51.100.8 dev {netdev}"))?;
-    system::wait_for("the refusal", || {
-        Ok(model.ask("faults")?["faults"][0]["fired"] != 0)
-    })?;
+    model.wait_for_fault()?;
     model.clear()?;
     // The core handles addresses in order, so the first has been dealt with once this is listed.
     run(&format!("ip address add 198.51.100.9 dev {netdev}"))?;

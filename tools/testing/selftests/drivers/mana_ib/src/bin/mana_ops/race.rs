@@ -9,13 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use mana_selftests::ktap::Test;
+use mana_selftests::model::wq_type;
 use mana_selftests::{ensure, note, plan, system, tests, Errno, Result, Trace};
 
 use crate::rig::{self, free_ports, model, Rig};
 
 /// How often each contender must get the port.
 const WINS: u32 = 6;
-const SEND_QUEUE: u64 = 1;
 
 pub fn tests() -> Vec<Test> {
     tests![racing_users_configure_the_port_once_each => 900]
@@ -115,7 +115,7 @@ fn check_tenancies(trace: &Trace, owners: &HashMap<u64, u64>) -> u32 {
             "create_wq_obj" => {
                 assert!(event_queues > 0, "{at}: port not configured");
                 let owner = owners.get(&command.reply("wq_id"));
-                if command.request("wq_type") == SEND_QUEUE && owner.is_some() {
+                if command.request("wq_type") == wq_type::SEND && owner.is_some() {
                     assert_eq!(owner, tenant.as_ref(), "{at}: another PD's port");
                 }
                 is_used = true;

@@ -3,13 +3,13 @@
 //! Raw-packet QPs, and who owns a port.
 
 use mana_selftests::ktap::Test;
+use mana_selftests::model::wq_type;
 use mana_selftests::uverbs::*;
 use mana_selftests::{plan, skip, system, tests, Device, Model, Result, Session};
 
 use crate::rig::{self, free_ports, model, refused, traced, Rig};
 
 pub const PING_PEER: &str = "ping -c 1 -w 60 192.0.2.2";
-const SEND_QUEUE: u64 = 1;
 
 pub fn tests() -> Vec<Test> {
     tests![
@@ -42,7 +42,7 @@ fn raw_qp_is_created_and_destroyed() -> Result<()> {
     assert_eq!(qp.driver.tx_vp_offset, 77);
     let create = trace.only("create_wq_obj");
     assert_eq!(create.request("vport"), port.request("vport"));
-    assert_eq!(create.request("wq_type"), SEND_QUEUE);
+    assert_eq!(create.request("wq_type"), wq_type::SEND);
     assert_eq!(create.request("wq_size"), qp.rings[0].len() as u64);
     assert_eq!(create.request("cq_size"), 128 * 64);
     assert_eq!(create.request("cq_region"), made_cq.0[0].reply("region"));
@@ -130,7 +130,7 @@ fn each_port_serves_its_own_pd() -> Result<()> {
     let rss = || plan::rss_qp(&second.pd, &receivers.table);
     refused(Errno::EINVAL, || second.create(rss()))?;
     second.create(rss().with(|p| p.input.port = 2))?;
-    let ports = model()?.ask("objects")?["ports"].take();
+    let ports = model()?.objects("ports")?;
     for (index, rig) in [&first, &second].into_iter().enumerate() {
         assert_eq!(ports[index]["pd_id"], rig.pd.driver.pdn);
         assert_eq!(ports[index]["rx_enabled"], index == 1);

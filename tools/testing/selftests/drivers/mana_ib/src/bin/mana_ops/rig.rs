@@ -146,15 +146,9 @@ pub fn snapshot() -> Result<Snapshot> {
     Ok(snapshot)
 }
 
-/// The live object in the model's list `kind` whose `key` is `value`.
-#[track_caller]
-pub fn live(kind: &str, key: &str, value: impl Into<Value>) -> Result<Value> {
-    let (objects, value) = (model()?.ask("objects")?, value.into());
-    let mut list = objects[kind].as_array().into_iter().flatten();
-    match list.find(|object| object[key] == value) {
-        Some(object) => Ok(object.clone()),
-        None => panic!("none of {} has {key} {value}", objects[kind]),
-    }
+/// The live object in the model's `list` whose `key` is `value`.
+pub fn live(list: &str, key: &str, value: impl Into<Value>) -> Result<Value> {
+    model()?.object(list, key, value)
 }
 
 /// The doorbell that arms an unused CQ of [`RING_ENTRIES`]. Its index starts at one lap.

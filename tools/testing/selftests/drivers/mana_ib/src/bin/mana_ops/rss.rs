@@ -5,13 +5,13 @@
 use std::os::fd::AsRawFd;
 
 use mana_selftests::ktap::Test;
+use mana_selftests::model::wq_type;
 use mana_selftests::system::{self, PATIENCE};
 use mana_selftests::uverbs::*;
 use mana_selftests::{kernel, plan, tests, Device, Result, Trace, Value};
 
 use crate::rig::{self, free_ports, hex, model, refused, traced, Rig};
 
-const RECEIVE_QUEUE: u64 = 2;
 const TABLE_ENTRIES: usize = 64;
 
 pub fn tests() -> Vec<Test> {
@@ -76,7 +76,7 @@ fn rss_qp_steers_to_its_queues() -> Result<()> {
         assert_eq!(trace.0.len(), count + 1);
         assert_eq!(qp.driver.num_entries, count as u64);
         for (entry, create) in qp.driver.entries.iter().zip(trace.named("create_wq_obj")) {
-            assert_eq!(create.request("wq_type"), RECEIVE_QUEUE);
+            assert_eq!(create.request("wq_type"), wq_type::RECEIVE);
             assert_eq!(create.reply("wq_id"), u64::from(entry.wqid));
             assert_eq!(create.reply("cq_id"), u64::from(entry.cqid));
         }
@@ -117,7 +117,7 @@ fn rss_qp_receives_a_frame_and_an_event() -> Result<()> {
     // Nothing answers, so only the arrival of the peer's frame counts.
     let _ = system::run("ip netns exec peer ping -c 1 -W 0.1 -b 192.0.2.255");
     assert_eq!(channel.next(PATIENCE)?.map(|e| e.cq_handle), Some(0x5eed));
-    let peer_mac = Device::ethernet(1)?.model()?.ask("objects")?["ports"][0]["mac"].take();
+    let peer_mac = Device::ethernet(1)?.model()?.objects("ports")?[0]["mac"].take();
     let source = hex(mr.rings[0].to_vec()[6..12].iter().copied());
     assert_eq!(
         peer_mac.as_str().map(|mac| mac.replace(':', "")),
