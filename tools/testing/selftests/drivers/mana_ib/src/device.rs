@@ -24,6 +24,14 @@ pub fn pci_functions() -> Vec<PathBuf> {
     paths.filter(is_mana).collect()
 }
 
+/// The GID of an IP address.
+pub fn gid_of(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
 /// One of the two RDMA devices of an adapter.
 #[derive(Clone, Debug)]
 pub struct Device {

@@ -6,7 +6,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
-use anyhow::{Context, Result};
+use anyhow::{ensure, Context, Result};
 
 use crate::system;
 
@@ -31,6 +31,21 @@ pub fn is_rust_driver() -> bool {
             .join("quarantine_objects")
             .exists()
     })
+}
+
+/// The loaded driver, as `mana-load` and `MANA_DRIVER` name it.
+pub fn driver_name() -> &'static str {
+    match is_rust_driver() {
+        true => "rust",
+        false => "c",
+    }
+}
+
+/// Replaces the loaded driver with the one of that [`driver_name`]. Needs the harness's guest.
+pub fn load_driver(name: &str) -> Result<()> {
+    system::run(&format!("mana-load {name}"))?;
+    ensure!(driver_name() == name, "the {name} driver did not load");
+    Ok(())
 }
 
 /// The pages that are pinned for DMA in the whole system.

@@ -12,6 +12,9 @@ use mana_verbs::uverbs::{page_size, Buffer};
 use crate::system::{self, Undo};
 use crate::{note, skip};
 
+/// The size of the pages that [`reserve_huge_pages`] adds.
+pub const HUGE_PAGE: usize = 2 << 20;
+
 const HUGE_PAGE_POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages";
 const UDMABUF_CREATE: libc::Ioctl = 0x4018_7542;
 

@@ -13,6 +13,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use mana_verbs::uverbs::*;
 
+use crate::device::gid_of;
 use crate::session::{Cq, Dm, Pd, Plan, Qp, Table, Wq};
 
 /// The device's smallest page, and so its smallest ring.
@@ -245,10 +246,7 @@ pub fn connect<O>(qp: &Qp<O>, qp_type: u8, gid: (u8, IpAddr)) -> [ModifyQp; 3] {
 
     let if_reliable = |bits: u32| if qp_type == qp_type::RC { bits } else { 0 };
     let dest = QpDest {
-        dgid: match gid.1 {
-            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-            IpAddr::V6(address) => address.octets(),
-        },
+        dgid: gid_of(gid.1),
         sgid_index: gid.0,
         hop_limit: 64,
         is_global: 1,

@@ -6,7 +6,9 @@ pub mod clients;
 mod process;
 mod testpmd;
 
+use std::fs::File;
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 
 use anyhow::{ensure, Context, Result};
 
@@ -25,6 +27,18 @@ pub fn beside(adapter: u32) -> String {
         1 => format!("ip netns exec {PEER_NAMESPACE}"),
         _ => String::new(),
     }
+}
+
+/// Runs `action` on a thread in [`PEER_NAMESPACE`]. A socket that it opens stays there.
+pub fn in_peer_namespace<T: Send>(action: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let namespace = File::open(format!("/run/netns/{PEER_NAMESPACE}"))?;
+    let enter_and_act = || {
+        // SAFETY: `setns` takes no pointer, and moves only this thread.
+        let entered = unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) };
+        ensure!(entered == 0, std::io::Error::last_os_error());
+        action()
+    };
+    std::thread::scope(|scope| scope.spawn(enter_and_act).join()).expect("the action panicked")
 }
 
 /// The name of an adapter's netdev for a port (from 1), in whichever namespace it is.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mana_selftests::ktap::{self, Test};
 use mana_selftests::kverbs::{ib, Endpoint, Shape};
-use mana_selftests::system::{self, Undo};
+use mana_selftests::system::Undo;
 use mana_selftests::workloads::{self, Counts, Workload};
 use mana_selftests::{device, kernel, note, tests, Context, Device, Result};
 
@@ -79,18 +79,14 @@ fn list_that_stops_early_is_rung_once() -> Result<()> {
 /// What these programs ask for depends on their versions, so the C driver sets the limit.
 fn stock_clients_need_no_more_commands() -> Result<()> {
     let _network = device::borrow_network()?;
-    let loaded = if kernel::is_rust_driver() {
-        "rust"
-    } else {
-        "c"
-    };
-    let load = |driver| system::run(&format!("mana-load {driver}"));
-    let _reload = Undo(|| drop(load(loaded)));
+    let loaded = kernel::driver_name();
+    let _reload = Undo(|| drop(kernel::load_driver(loaded)));
 
     let mut clients = workloads::all();
     clients.retain(|workload| workload.is_stock_client);
     let count = |driver| {
-        load(driver)?;
+        kernel::load_driver(driver)?;
+        // GIDs are added in the background, and their commands must not be counted.
         Device::roce(0)?.gid(false)?;
         Device::roce(1)?.gid(false)?;
         let commands = |client: &Workload| Ok(client.run(Duration::ZERO)?[0].counts.commands);

@@ -21,10 +21,8 @@ fn show_wire(run: &Run) {
 }
 
 fn main() -> Result<()> {
-    let (language, name) = match kernel::is_rust_driver() {
-        true => ("Rust", "rust"),
-        false => ("C", "c"),
-    };
+    let name = kernel::driver_name();
+    let language = if name == "rust" { "Rust" } else { "C" };
     let release = system::read("/proc/sys/kernel/osrelease")?;
     println!("Linux {release} has loaded the {language} mana_ib driver.");
     let wanted = std::env::var("MANA_DRIVER").unwrap_or_else(|_| name.into());

@@ -2,13 +2,13 @@
 
 //! A UD QP with everything around it, and messages whose bytes follow from their ids.
 
-use std::net::IpAddr;
 use std::ops::Range;
 
 use anyhow::{ensure, Context, Result};
 use serde_json::Value;
 
 use super::{ib, Ah, Caps, Completion, Cq, Pd, Poller, Qp, Recv, Route, Send, Session, Sge, QKEY};
+use crate::device::gid_of;
 use crate::{system, Device};
 
 /// The network header that precedes every received datagram.
@@ -16,15 +16,12 @@ pub const GRH_LEN: u32 = 40;
 
 /// The route from one RoCE device to another, or to itself.
 pub fn route(from: &Device, to: &Device, ipv4: bool) -> Result<Route> {
-    let gid = match to.gid(ipv4)?.1 {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    };
+    let gid = gid_of(to.gid(ipv4)?.1);
     // The netdev may be in another namespace, but the node GUID is its MAC as an EUI-64.
     let guid = u64::from_str_radix(&to.read("node_guid")?.replace(':', ""), 16)?;
     let [a, b, c, _, _, d, e, f] = guid.to_be_bytes();
     Ok(Route {
-        gid: gid.octets(),
+        gid,
         mac: [a ^ 2, b, c, d, e, f],
         traffic_class: 0,
         hop_limit: 64,

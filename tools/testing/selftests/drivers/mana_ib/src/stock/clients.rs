@@ -8,7 +8,7 @@ use super::{Frames, Host, Process};
 use crate::system;
 
 /// Where the pingpongs and perftest exchange their addresses.
-const EXCHANGE_PORT: u16 = 18515;
+pub const EXCHANGE_PORT: u16 = 18515;
 /// The path MTU on a netdev with the default MTU.
 const PATH_MTU: u64 = 1024;
 /// Small, because most of these programs poll without sleeping.

@@ -7,18 +7,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-use mana_selftests::memory::dmabuf;
+use mana_selftests::memory::{dmabuf, HUGE_PAGE};
+use mana_selftests::plan::PAGE;
 use mana_selftests::uverbs::Buffer;
 use mana_selftests::{bail, ensure, Context, Result};
 
 use crate::ffi::{self, Handle, Sge};
 use crate::verbs::{created, destroyed, Domain};
 
-pub const PAGE: usize = 4096;
-pub const HUGE_PAGE: usize = 2 << 20;
-
 /// Bytes that depend on `seed` and do not repeat, so that a misplaced packet or page shows.
-pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+fn noise(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length.next_multiple_of(8)];
     let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
     for word in bytes.chunks_exact_mut(8) {

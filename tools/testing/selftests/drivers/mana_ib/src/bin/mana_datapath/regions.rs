@@ -5,13 +5,14 @@
 use std::rc::Rc;
 
 use mana_selftests::ktap::Test;
-use mana_selftests::memory::reserve_huge_pages;
+use mana_selftests::memory::{reserve_huge_pages, HUGE_PAGE};
 use mana_selftests::model::mr_type;
+use mana_selftests::plan::PAGE;
 use mana_selftests::{ensure, tests, Result, Trace};
 
 use crate::ffi::{access, status, Sge};
 use crate::link::{connect_rc, transfer, transfer_everything, End, Layout};
-use crate::memory::{DeviceMemory, Memory, Region, HUGE_PAGE, PAGE};
+use crate::memory::{DeviceMemory, Memory, Region};
 use crate::verbs::{Domain, Opcode, Request};
 
 /// The page addresses that fit in the command that creates a DMA region, and in each later one.

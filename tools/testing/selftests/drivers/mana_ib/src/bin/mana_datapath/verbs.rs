@@ -4,12 +4,12 @@
 
 use std::ffi::{c_int, CStr};
 use std::io::Error;
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use mana_selftests::device::gid_of;
 use mana_selftests::stock::Host;
 use mana_selftests::system::{self, PATIENCE};
 use mana_selftests::{ensure, skip, Context, Result};
@@ -290,10 +290,6 @@ impl Qp {
 
     /// Goes from RESET to RTS.
     pub fn connect(&self, peer: &Self, path: Path) -> Result<()> {
-        let destination = match peer.domain.host.address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
         let mut attributes = ffi::QpAttr {
             path_mtu: path.mtu_bytes.ilog2() - 7,
             rq_psn: path.first_psn,
@@ -301,7 +297,7 @@ impl Qp {
             dest_qp_num: peer.number(),
             qp_access_flags: ffi::access::REMOTE_WRITE | ffi::access::REMOTE_READ,
             ah_attr: ffi::AhAttr {
-                dgid: destination.octets(),
+                dgid: gid_of(peer.domain.host.address),
                 sgid_index: self.domain.host.gid_index,
                 hop_limit: 64,
                 is_global: 1,

@@ -77,7 +77,7 @@ fn pingpong_says_when_the_kernel_lacks_fixed_wqes() -> Result<()> {
 fn pingpong_needs_no_options() -> Result<()> {
     let [a, b] = Host::pair(Family::Ipv4)?;
     let mut server = a.start("mana-pingpong -n 3")?;
-    server.wait_for_tcp_listener(18515)?;
+    server.wait_for_tcp_listener(clients::EXCHANGE_PORT)?;
     let client = b.start(&format!(
         "mana-pingpong -n 3 -d {} {}",
         b.device.name, a.address

@@ -6,16 +6,16 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 
 use mana_selftests::ktap::Test;
+use mana_selftests::memory::{self, HUGE_PAGE};
 use mana_selftests::model::mr_type;
 use mana_selftests::plan::{self, PAGE};
 use mana_selftests::session::{Pd, Plan};
 use mana_selftests::uverbs::*;
-use mana_selftests::{kernel, memory, tests, Result, Session, Trace};
+use mana_selftests::{kernel, tests, Result, Session, Trace};
 
 use crate::rig::{model, refused, traced, Rig};
 
 const MORE_ENTRIES: u64 = 0x105;
-const HUGE_PAGE: usize = 2 << 20;
 const SCRIBBLE: u8 = 0xa5;
 
 pub fn tests() -> Vec<Test> {

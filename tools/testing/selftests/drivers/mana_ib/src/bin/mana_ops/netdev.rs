@@ -4,14 +4,14 @@
 
 use std::fs::File;
 use std::io::{Error, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::FromRawFd;
 use std::process::{Command, Stdio};
 use std::thread;
 
 use mana_selftests::device::borrow_network;
 use mana_selftests::ktap::Test;
 use mana_selftests::system::{self, run, Undo, PATIENCE};
-use mana_selftests::{ensure, tests, Context, Device, Result, Value};
+use mana_selftests::{ensure, stock, tests, Context, Device, Result, Value};
 
 use crate::port::{expect_events_of_the_wire, wait_for_gid};
 use crate::rig::{self, hex, model};
@@ -97,22 +97,14 @@ fn a15_port_follows_the_upper_netdev() -> Result<()> {
 
 /// A socket that sees the IPv4 packets which reach the peer's netdev.
 fn listen_on_the_peer() -> Result<File> {
-    let open = || {
-        let namespace = File::open("/run/netns/peer")?;
+    stock::in_peer_namespace(|| {
         let protocol = (libc::ETH_P_IP as u16).to_be().into();
-        // SAFETY: Neither call takes a pointer, and only this thread changes its namespace.
-        let socket = unsafe {
-            ensure!(
-                libc::setns(namespace.as_raw_fd(), 0) == 0,
-                Error::last_os_error()
-            );
-            libc::socket(libc::AF_PACKET, libc::SOCK_DGRAM, protocol)
-        };
+        // SAFETY: `socket` takes no pointer.
+        let socket = unsafe { libc::socket(libc::AF_PACKET, libc::SOCK_DGRAM, protocol) };
         ensure!(socket >= 0, Error::last_os_error());
         // SAFETY: The descriptor is new, so nothing else owns it.
         Ok(unsafe { File::from_raw_fd(socket) })
-    };
-    thread::spawn(open).join().unwrap()
+    })
 }
 
 /// Only the kernel has address handles. The connection manager makes one for its request, which

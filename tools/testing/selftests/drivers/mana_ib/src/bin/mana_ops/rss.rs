@@ -8,7 +8,7 @@ use mana_selftests::ktap::Test;
 use mana_selftests::model::wq_type;
 use mana_selftests::system::{self, PATIENCE};
 use mana_selftests::uverbs::*;
-use mana_selftests::{kernel, plan, tests, Device, Result, Trace, Value};
+use mana_selftests::{kernel, plan, stock, tests, Device, Result, Trace, Value};
 
 use crate::rig::{self, free_ports, hex, model, refused, traced, Rig};
 
@@ -114,8 +114,9 @@ fn rss_qp_receives_a_frame_and_an_event() -> Result<()> {
     doorbell.write(rig::CQ_DOORBELL, rig::arm(ids.cqid));
     doorbell.write(rig::RQ_DOORBELL, WQE_BYTES << 32 | u64::from(ids.wqid));
 
+    let peer = stock::beside(1);
     // Nothing answers, so only the arrival of the peer's frame counts.
-    let _ = system::run("ip netns exec peer ping -c 1 -W 0.1 -b 192.0.2.255");
+    let _ = system::run(&format!("{peer} ping -c 1 -W 0.1 -b 192.0.2.255"));
     assert_eq!(channel.next(PATIENCE)?.map(|e| e.cq_handle), Some(0x5eed));
     let peer_mac = Device::ethernet(1)?.model()?.objects("ports")?[0]["mac"].take();
     let source = hex(mr.rings[0].to_vec()[6..12].iter().copied());
