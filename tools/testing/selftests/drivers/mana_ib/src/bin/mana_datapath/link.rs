@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use mana_selftests::stock::{Family, Host};
-use mana_selftests::{ensure, Context, Result};
+use mana_selftests::{Context, Result};
 
-use crate::ffi::{self, status, Completion, Sge};
+use crate::ffi::{self, status, Sge};
 use crate::memory::Region;
 use crate::verbs::{Cq, Domain, Opcode, Path, Qp, Request, Transport};
 
@@ -17,68 +17,6 @@ const WC_WRITE: u32 = 1;
 const WC_READ: u32 = 2;
 const WC_RECEIVE: u32 = 128;
 const WC_RECEIVE_WRITE: u32 = 129;
-
-impl Transport {
-    pub fn opcodes(self) -> &'static [Opcode] {
-        use Opcode::*;
-        let all = &[Send, SendWithImmediate, Write, WriteWithImmediate, Read];
-        match self {
-            Self::Rc => all,
-            Self::Uc => &all[..4],
-        }
-    }
-}
-
-impl Opcode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Send => "send",
-            Self::SendWithImmediate => "send_imm",
-            Self::Write => "write",
-            Self::WriteWithImmediate => "write_imm",
-            Self::Read => "read",
-        }
-    }
-
-    pub fn is_send(self) -> bool {
-        matches!(self, Self::Send | Self::SendWithImmediate)
-    }
-
-    fn has_immediate(self) -> bool {
-        matches!(self, Self::SendWithImmediate | Self::WriteWithImmediate)
-    }
-}
-
-impl<'a> Request<'a> {
-    /// A signalled request.
-    pub fn new(id: u64, opcode: Opcode, local: &'a [Sge], remote: (u64, u32)) -> Self {
-        Self {
-            id,
-            opcode,
-            flags: ffi::SEND_SIGNALED,
-            local,
-            remote,
-            immediate: [0xa1, 0xb2, 0xc3, id as u8],
-        }
-    }
-}
-
-impl Cq {
-    /// Takes the next completion, which must be of that request and have that status.
-    pub fn expect(&self, id: u64, status: u32) -> Result<Completion> {
-        let wanted = || format!("expected request {id} to end with status {status}");
-        let found = self.next().with_context(wanted)?;
-        let matches = (found.id, found.status) == (id, status);
-        ensure!(matches, "{}, but got {found:x?}", wanted());
-        Ok(found)
-    }
-
-    pub fn expect_empty(&self) -> Result<()> {
-        let found = self.poll()?;
-        ensure!(found.is_none(), "unexpected {found:x?}");
-        Ok(())
-    }
-}
 
 /// A connected QP and its memory.
 pub struct End {

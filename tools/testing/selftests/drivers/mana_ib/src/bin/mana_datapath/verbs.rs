@@ -129,7 +129,7 @@ impl Cq {
         })
     }
 
-    pub fn poll(&self) -> Result<Option<Completion>> {
+    fn poll(&self) -> Result<Option<Completion>> {
         let mut completion = Completion::default();
         // SAFETY: The CQ is alive, and there is room for the one completion asked for.
         let count = unsafe { ((*self.domain.context).poll_cq)(self.raw, 1, &mut completion) };
@@ -138,7 +138,7 @@ impl Cq {
     }
 
     /// Polls until there is a completion.
-    pub fn next(&self) -> Result<Completion> {
+    fn next(&self) -> Result<Completion> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Some(completion) = self.poll()? {
@@ -148,6 +148,21 @@ impl Cq {
             // Spinning would take the host's CPU from the model.
             std::thread::sleep(Duration::from_micros(200));
         }
+    }
+
+    /// Takes the next completion, which must be of that request and have that status.
+    pub fn expect(&self, id: u64, status: u32) -> Result<Completion> {
+        let wanted = || format!("expected request {id} to end with status {status}");
+        let found = self.next().with_context(wanted)?;
+        let matches = (found.id, found.status) == (id, status);
+        ensure!(matches, "{}, but got {found:x?}", wanted());
+        Ok(found)
+    }
+
+    pub fn expect_empty(&self) -> Result<()> {
+        let found = self.poll()?;
+        ensure!(found.is_none(), "unexpected {found:x?}");
+        Ok(())
     }
 
     pub fn arm(&self) -> Result<()> {
@@ -191,6 +206,17 @@ pub enum Transport {
     Uc = 3,
 }
 
+impl Transport {
+    pub fn opcodes(self) -> &'static [Opcode] {
+        use Opcode::*;
+        let all = &[Send, SendWithImmediate, Write, WriteWithImmediate, Read];
+        match self {
+            Self::Rc => all,
+            Self::Uc => &all[..4],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Opcode {
     Write = 0,
@@ -198,6 +224,26 @@ pub enum Opcode {
     Send = 2,
     SendWithImmediate = 3,
     Read = 4,
+}
+
+impl Opcode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Send => "send",
+            Self::SendWithImmediate => "send_imm",
+            Self::Write => "write",
+            Self::WriteWithImmediate => "write_imm",
+            Self::Read => "read",
+        }
+    }
+
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendWithImmediate)
+    }
+
+    pub fn has_immediate(self) -> bool {
+        matches!(self, Self::SendWithImmediate | Self::WriteWithImmediate)
+    }
 }
 
 /// A send work request.
@@ -209,6 +255,20 @@ pub struct Request<'a> {
     /// The address and key of a write or a read.
     pub remote: (u64, u32),
     pub immediate: [u8; 4],
+}
+
+impl<'a> Request<'a> {
+    /// A signalled request.
+    pub fn new(id: u64, opcode: Opcode, local: &'a [Sge], remote: (u64, u32)) -> Self {
+        Self {
+            id,
+            opcode,
+            flags: ffi::SEND_SIGNALED,
+            local,
+            remote,
+            immediate: [0xa1, 0xb2, 0xc3, id as u8],
+        }
+    }
 }
 
 /// The attributes of a connection that tests vary.

@@ -7,7 +7,7 @@ use mana_selftests::kverbs::{ib, Completion, Cq, Endpoint, Poller, Session, Shap
 use mana_selftests::{kernel, system, tests, Device, Result};
 use mana_verbs::uverbs::Errno;
 
-use crate::{Link, SHORT};
+use crate::link::{Link, SHORT};
 
 /// The entries in the smallest ring, which is one page.
 const SMALLEST_CQ: u32 = 64;

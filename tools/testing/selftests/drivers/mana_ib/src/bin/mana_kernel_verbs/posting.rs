@@ -11,7 +11,7 @@ use mana_selftests::kverbs::{ib, payload, Caps, Endpoint, Refusal, Shape, GRH_LE
 use mana_selftests::{tests, Result};
 use mana_verbs::uverbs::{qp_state, Errno};
 
-use crate::{without_warning, Link, SHORT};
+use crate::link::{without_warning, Link, SHORT};
 
 pub fn tests() -> Vec<Test> {
     tests![

@@ -7,7 +7,7 @@ use mana_selftests::kverbs::{ib, Endpoint, Poller, Shape, FIRST_PSN, QKEY};
 use mana_selftests::{system, tests, Result};
 use mana_verbs::uverbs::qp_state;
 
-use crate::{without_warning, Link, SHORT};
+use crate::link::{without_warning, Link, SHORT};
 
 pub fn tests() -> Vec<Test> {
     tests![

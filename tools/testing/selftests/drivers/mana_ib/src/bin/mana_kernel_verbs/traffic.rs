@@ -10,7 +10,7 @@ use mana_selftests::model::mr_type;
 use mana_selftests::stock::Frames;
 use mana_selftests::{tests, Device, Model, Result, Snapshot};
 
-use crate::{Link, SHORT};
+use crate::link::{Link, SHORT};
 
 pub fn tests() -> Vec<Test> {
     tests![

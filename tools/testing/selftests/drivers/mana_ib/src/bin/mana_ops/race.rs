@@ -166,7 +166,7 @@ fn racing_users_configure_the_port_once_each() -> Result<()> {
     assert!(tenancies > 2 * WINS);
     // The PDs still exist, and must no longer hold the port.
     system::run(&format!("ip link set {netdev} up"))?;
-    system::run(crate::raw::PING_PEER)?;
+    system::run(rig::PING_PEER)?;
     system::run(&format!("ip link set {netdev} down"))?;
     drop((shared, rival));
     before.expect_again(&model)

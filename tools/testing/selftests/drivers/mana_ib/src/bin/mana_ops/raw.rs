@@ -7,9 +7,7 @@ use mana_selftests::model::wq_type;
 use mana_selftests::uverbs::*;
 use mana_selftests::{plan, skip, system, tests, Device, Model, Result, Session};
 
-use crate::rig::{self, free_ports, model, refused, traced, Rig};
-
-pub const PING_PEER: &str = "ping -c 1 -w 60 192.0.2.2";
+use crate::rig::{self, free_ports, model, refused, traced, Rig, PING_PEER};
 
 pub fn tests() -> Vec<Test> {
     tests![

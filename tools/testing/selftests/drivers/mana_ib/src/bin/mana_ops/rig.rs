@@ -13,6 +13,7 @@ use mana_selftests::{Device, Model, Result, Session, Snapshot, Trace, Value};
 /// Commands that the kernel sends at moments of its own choosing.
 const BACKGROUND: [&str; 2] = ["config_ip_addr", "query_link_config"];
 
+pub const PING_PEER: &str = "ping -c 1 -w 60 192.0.2.2";
 pub const CQ_DOORBELL: usize = 0x800;
 pub const RQ_DOORBELL: usize = 0x400;
 pub const RING_ENTRIES: u32 = 64;
