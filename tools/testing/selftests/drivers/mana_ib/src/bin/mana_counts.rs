@@ -48,7 +48,9 @@ fn doorbells_for(requests: u64) -> u64 {
 }
 
 fn counts_are_exact(workload: &Workload) -> Result<()> {
-    for (case, reading) in workload.cases.iter().zip(workload.run(Duration::ZERO)?) {
+    let readings = workload.run(Duration::ZERO)?;
+    assert_eq!(readings.len(), workload.cases.len(), "cases measured");
+    for (case, reading) in workload.cases.iter().zip(readings) {
         let row = COMMANDS.iter().find(|(name, _)| *name == case.name);
         let wanted = Counts {
             commands: row.context("the table lacks the case")?.1,

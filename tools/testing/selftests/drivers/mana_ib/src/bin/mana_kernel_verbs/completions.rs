@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         arming_gives_one_notification,
         short_polls_keep_the_order,
         qps_share_a_cq,
+        cq_reports_room_for_what_was_asked,
         a20_cq_whose_size_overflows_is_refused,
         b25_send_error_becomes_a_verbs_status,
         b25_receive_error_is_not_a_success,
@@ -85,6 +86,15 @@ fn qps_share_a_cq() -> Result<()> {
     let mut found = Vec::from_iter(cq.wait(8)?.iter().map(|wc| (wc.id, wc.opcode, wc.qp)));
     found.sort();
     assert_eq!(found, wanted);
+    Ok(())
+}
+
+fn cq_reports_room_for_what_was_asked() -> Result<()> {
+    let session = Session::open(&Device::roce(0)?, 4096)?;
+    for asked in [1, SMALLEST_CQ, SMALLEST_CQ + 1] {
+        let granted = session.create_cq(asked, Poller::Test)?.entries;
+        assert!(granted >= asked, "{granted} of {asked} entries");
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use mana_selftests::kverbs::{self, Endpoint, Peer, Shape};
-use mana_selftests::{kernel, Model, Result};
+use mana_selftests::{bail, kernel, Model, Result};
 
 /// The length of a message whose length does not matter.
 pub const SHORT: u32 = 48;
@@ -60,14 +60,15 @@ impl Link {
 
 /// Runs `action` and fails if the kernel warns meanwhile, as it does with the C driver.
 pub fn without_warning<T>(action: impl FnOnce() -> T) -> Result<T> {
+    const WARNINGS: [&str; 2] = ["WARNING", "UBSAN"];
     if !kernel::is_rust_driver() {
-        kernel::expect_report("WARNING|UBSAN");
+        kernel::expect_report(&WARNINGS.join("|"));
     }
     let mut log = kernel::Log::watch()?;
     let result = action();
-    let warning = log
-        .take()?
-        .into_iter()
-        .find(|line| line.contains("WARNING"));
-    warning.map_or(Ok(result), |line| Err(anyhow::anyhow!(line)))
+    let is_warning = |line: &String| WARNINGS.iter().any(|word| line.contains(word));
+    match log.take()?.into_iter().find(is_warning) {
+        Some(warning) => bail!(warning),
+        None => Ok(result),
+    }
 }

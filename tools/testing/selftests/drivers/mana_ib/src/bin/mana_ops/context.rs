@@ -101,7 +101,9 @@ fn removal_tells_open_contexts_and_revokes_them() -> Result<()> {
     let rig = one_of_each()?;
     let doorbell = rig.map_doorbell()?;
     let ring = || doorbell.write(rig::CQ_DOORBELL, rig::arm(rig.cq.driver.cqid));
+    let unrung = model.doorbells("cq")?;
     ring();
+    assert!(model.doorbells("cq")? > unrung);
 
     rig.device.rebind(|| {
         rig.wait_for_event(&[event::DEVICE_FATAL])?;

@@ -35,19 +35,20 @@ fn resources_show_queue_ids_and_doorbells() -> Result<()> {
     let rig = Rig::roce()?;
     let qp = rig.rc_qp()?;
     rig.send(&plan::connect(&qp, qp_type::RC, rig.device.gid(true)?)[0])?;
-    let doorbell = &rig::live("qps", "qpn", qp.core.qpn)?["doorbell"];
+    let doorbell = rig::live("qps", "qpn", qp.core.qpn)?["doorbell"].as_u64();
+    let doorbell = doorbell.context("the QP's doorbell")?;
 
     let qps = own_resources("qp")?;
     assert_eq!(qps.len(), 1);
     assert_eq!(qps[0]["lqpn"], qp.core.qpn);
     assert_eq!(qps[0]["state"], "INIT");
-    assert_eq!(qps[0]["drv_doorbell"], *doorbell, "{}", qps[0]);
+    assert_eq!(qps[0]["drv_doorbell"], doorbell, "{}", qps[0]);
     assert_eq!(qps[0]["drv_sq_id"], qp.driver.queue_id[0]);
     assert_eq!(qps[0]["drv_rq_id"], qp.driver.queue_id[3]);
 
     let cqs = own_resources("cq")?;
     assert_eq!(cqs[0]["cqe"], rig::RING_ENTRIES);
-    assert_eq!(cqs[0]["drv_doorbell"], *doorbell, "{}", cqs[0]);
+    assert_eq!(cqs[0]["drv_doorbell"], doorbell, "{}", cqs[0]);
     assert_eq!(cqs[0]["drv_cq_id"], rig.cq.driver.cqid);
     Ok(())
 }

@@ -69,8 +69,8 @@ fn check_creation<R: Request, I: IntoBytes + Immutable, O>(
     let long = lengthened(plan.input.as_bytes(), 0);
     let mut output = vec![DIRTY; size_of::<O>() + TAIL];
     destroy(create(plan, &long, &mut output)?)?;
-    // The first 8 bytes of the tail are those that the RC extension uses.
-    assert_eq!(output[size_of::<O>() + 8..], [0; TAIL - 8]);
+    // The zeros include the RC extension's fields, since the request asked for none of it.
+    assert_eq!(output[size_of::<O>()..], [0; TAIL]);
 
     let plan = make()?;
     let old = plan.input.as_bytes()[..oldest].to_vec();
