@@ -116,7 +116,7 @@ fn datagrams_loop_back() -> Result<()> {
     exchange_every_size(&from, &to, true)
 }
 
-/// A send of three SGEs takes 96 bytes, so some straddle the end of the ring.
+/// Two SGEs and the address vector make a send of 96 bytes, so some straddle the ring's end.
 fn rings_wrap() -> Result<()> {
     let link = Link::new(Shape::of(32))?;
     (0..20).try_for_each(|round| link.transfer(29 * round..29 * (round + 1)))

@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
         pingpong_sleeps_on_events_over_ipv6,
         pingpong_with_fixed_wqes_talks_to_the_stock_program,
         pingpong_says_when_the_kernel_lacks_fixed_wqes,
-        pingpong_needs_no_options,
+        pingpong_picks_a_device_and_a_gid,
         pingpong_explains_bad_options,
     ]
 }
@@ -74,7 +74,7 @@ fn pingpong_says_when_the_kernel_lacks_fixed_wqes() -> Result<()> {
     Ok(())
 }
 
-fn pingpong_needs_no_options() -> Result<()> {
+fn pingpong_picks_a_device_and_a_gid() -> Result<()> {
     let [a, b] = Host::pair(Family::Ipv4)?;
     let mut server = a.start("mana-pingpong -n 3")?;
     server.wait_for_tcp_listener(clients::EXCHANGE_PORT)?;

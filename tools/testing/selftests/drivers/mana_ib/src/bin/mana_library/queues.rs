@@ -95,27 +95,24 @@ fn a_list_rings_one_doorbell() -> Result<()> {
         let [sq, rq, psn] = ["sq", "rq", "psn"].map(|kind| model.doorbells(kind));
         Ok([sq?, rq?, psn?])
     };
-    link::run(
-        QpConfig {
-            max_sends: 32,
-            max_receives: 16,
-            ..QpConfig::default()
-        },
-        |a, b| {
-            b.receive(receives(0..16))?;
-            let (mut here, there) = (a.memory(16)?, b.memory(1)?);
-            let read =
-                |id| SendRequest::new(id, Operation::Read(there.remote()), [here.split_to(1)]);
-            let [sq, rq, psn] = rung()?;
-            a.receive(receives(0..16))?;
-            assert_eq!(rung()?, [sq, rq + 1, psn]);
-            a.send(sends(0..16))?;
-            assert_eq!(rung()?, [sq + 1, rq + 1, psn]);
-            a.send((16..32).map(read).collect::<Vec<_>>())?;
-            assert_eq!(rung()?, [sq + 2, rq + 2, psn]);
-            (0..32).try_for_each(|id| expect(a.sends, id, Success).map(drop))
-        },
-    )
+    let config = QpConfig {
+        max_sends: 32,
+        max_receives: 16,
+        ..QpConfig::default()
+    };
+    link::run(config, |a, b| {
+        b.receive(receives(0..16))?;
+        let (mut here, there) = (a.memory(16)?, b.memory(1)?);
+        let read = |id| SendRequest::new(id, Operation::Read(there.remote()), [here.split_to(1)]);
+        let [sq, rq, psn] = rung()?;
+        a.receive(receives(0..16))?;
+        assert_eq!(rung()?, [sq, rq + 1, psn]);
+        a.send(sends(0..16))?;
+        assert_eq!(rung()?, [sq + 1, rq + 1, psn]);
+        a.send((16..32).map(read).collect::<Vec<_>>())?;
+        assert_eq!(rung()?, [sq + 2, rq + 2, psn]);
+        (0..32).try_for_each(|id| expect(a.sends, id, Success).map(drop))
+    })
 }
 
 fn a_refusal_names_the_request_and_returns_the_rest() -> Result<()> {
@@ -190,31 +187,29 @@ fn impossible_queue_pairs_are_refused() -> Result<()> {
 
 fn unsignaled_buffers_return_with_the_next_completion() -> Result<()> {
     for transport in [Transport::Rc, Transport::Uc] {
-        link::run(
-            QpConfig {
-                transport,
-                ..QpConfig::default()
-            },
-            |a, b| {
-                let (mut here, there) = (a.memory(6)?, b.memory(3)?);
-                let list = [1, 2, 3].map(|id| SendRequest {
-                    signaled: id == 3,
-                    ..SendRequest::new(
-                        id,
-                        Operation::Write(there.remote()),
-                        [here.split_to(id as usize)],
-                    )
-                });
-                a.send(list)?;
-                let done = expect(a.sends, 3, Success)?;
-                let mut parts = done.unsignaled.into_iter().chain(done.buffers);
-                let mut whole = parts.next().unwrap();
-                parts.for_each(|part| whole.join(part).unwrap());
-                assert_eq!(whole.len(), 6);
-                assert!(a.sends.poll()?.is_none());
-                Ok(())
-            },
-        )?;
+        let config = QpConfig {
+            transport,
+            ..QpConfig::default()
+        };
+        link::run(config, |a, b| {
+            let (mut here, there) = (a.memory(6)?, b.memory(3)?);
+            let list = [1, 2, 3].map(|id| SendRequest {
+                signaled: id == 3,
+                ..SendRequest::new(
+                    id,
+                    Operation::Write(there.remote()),
+                    [here.split_to(id as usize)],
+                )
+            });
+            a.send(list)?;
+            let done = expect(a.sends, 3, Success)?;
+            let mut parts = done.unsignaled.into_iter().chain(done.buffers);
+            let mut whole = parts.next().unwrap();
+            parts.for_each(|part| whole.join(part).unwrap());
+            assert_eq!(whole.len(), 6);
+            assert!(a.sends.poll()?.is_none());
+            Ok(())
+        })?;
     }
     Ok(())
 }
@@ -352,37 +347,35 @@ fn destroying_a_qp_removes_only_its_completions() -> Result<()> {
 
 fn threads_share_a_queue_pair() -> Result<()> {
     const EACH: u64 = 32;
-    link::run(
-        QpConfig {
-            max_sends: 3 * EACH as u32,
-            ..QpConfig::default()
-        },
-        |a, b| {
-            let there = b.memory(3 * EACH as usize)?;
-            let write = |thread: u64| -> Result<()> {
-                let mut here = a.memory(EACH as usize)?;
-                for offset in thread * EACH..(thread + 1) * EACH {
-                    let mut byte = here.split_to(1);
-                    byte.write(0, &[offset as u8]);
-                    let start = there.remote();
-                    let at = RemoteAddress {
-                        address: start.address + offset,
-                        ..start
-                    };
-                    a.send([SendRequest::new(0, Operation::Write(at), [byte])])?;
-                }
-                (0..EACH).try_for_each(|_| expect(a.sends, 0, Success).map(drop))
-            };
-            std::thread::scope(|scope| {
-                let threads = [0, 1, 2].map(|thread| scope.spawn(move || write(thread)));
-                threads
-                    .into_iter()
-                    .try_for_each(|thread| thread.join().unwrap())
-            })?;
-            assert!(there.to_vec().into_iter().eq(0..3 * EACH as u8));
-            Ok(())
-        },
-    )
+    let config = QpConfig {
+        max_sends: 3 * EACH as u32,
+        ..QpConfig::default()
+    };
+    link::run(config, |a, b| {
+        let there = b.memory(3 * EACH as usize)?;
+        let write = |thread: u64| -> Result<()> {
+            let mut here = a.memory(EACH as usize)?;
+            for offset in thread * EACH..(thread + 1) * EACH {
+                let mut byte = here.split_to(1);
+                byte.write(0, &[offset as u8]);
+                let start = there.remote();
+                let at = RemoteAddress {
+                    address: start.address + offset,
+                    ..start
+                };
+                a.send([SendRequest::new(0, Operation::Write(at), [byte])])?;
+            }
+            (0..EACH).try_for_each(|_| expect(a.sends, 0, Success).map(drop))
+        };
+        std::thread::scope(|scope| {
+            let threads = [0, 1, 2].map(|thread| scope.spawn(move || write(thread)));
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap())
+        })?;
+        assert!(there.to_vec().into_iter().eq(0..3 * EACH as u8));
+        Ok(())
+    })
 }
 
 fn dropped_objects_leave_nothing() -> Result<()> {

@@ -116,7 +116,9 @@ fn fixed_wqes_carry_mixed_requests() -> Result<()> {
 fn fixed_wqes_carry_data_with_sequence_numbers() -> Result<()> {
     let device = Device::roce(0)?;
     let model = device.model()?;
+    // Skips before the rebind if the driver lacks fixed-size WQEs.
     link::run(config(WqeLayout::Fixed, 1, 1), |_, _| Ok(()))?;
+    // The usual features and sequence numbers in WQEs. The driver reads them when it probes.
     let setting = model.set("features", "0xb0")?;
     device.rebind(|| Ok(()))?;
     let watched = model.watch(fixed_wqes_carry_mixed_requests);
@@ -124,7 +126,8 @@ fn fixed_wqes_carry_data_with_sequence_numbers() -> Result<()> {
     device.rebind(|| Ok(()))?;
     let (result, trace) = watched?;
     result?;
-    assert_eq!(trace.only("create_rc_qp").request("flags"), 0x1a);
+    let flags = trace.only("create_rc_qp").request("flags");
+    assert_eq!(flags, 0x1a, "no MMQ, fixed WQEs, sequence numbers");
     Ok(())
 }
 
@@ -189,35 +192,26 @@ fn carry<'pd>(
     let (mut here, mut there) = (a.memory(ROOM * list.len())?, b.memory(ROOM * list.len())?);
     let (mut requests, mut messages) = (Vec::new(), Vec::new());
     for (id, &(kind, sges)) in (0..).zip(list) {
-        let sges = if kind == Kind::Read {
-            sges.min(MAX_SCATTER)
-        } else {
-            sges
+        let sges = match kind {
+            Kind::Read => sges.min(MAX_SCATTER),
+            _ => sges,
         };
-        let mut bytes = vec![
-            0;
-            if sges == 0 {
-                0
-            } else {
-                rng.usize(30..=MAX_MESSAGE)
-            }
-        ];
+        let len = match sges {
+            0 => 0,
+            _ => rng.usize(30..=MAX_MESSAGE),
+        };
+        let mut bytes = vec![0; len];
         rng.fill(&mut bytes);
-        let mut local = scatter(&mut here, bytes.len(), sges, rng);
-        let remote_sges = if kind == Kind::Send {
-            sges.min(MAX_SCATTER)
-        } else {
-            1
+        let mut local = scatter(&mut here, len, sges, rng);
+        let remote_sges = match kind {
+            Kind::Send => sges.min(MAX_SCATTER),
+            _ => 1,
         };
-        let mut remote = scatter(&mut there, bytes.len(), remote_sges, rng);
-        fill(
-            if kind == Kind::Read {
-                &mut remote
-            } else {
-                &mut local
-            },
-            &bytes,
-        );
+        let mut remote = scatter(&mut there, len, remote_sges, rng);
+        match kind {
+            Kind::Read => fill(&mut remote, &bytes),
+            _ => fill(&mut local, &bytes),
+        }
 
         let immediate = (kind != Kind::Read && sges < 30 && rng.bool()).then(|| rng.u32(..));
         let operation = match (kind, immediate) {

@@ -25,7 +25,8 @@ fn uncached(device: &Device, directory: &str) -> Result<Undo<impl FnMut()>> {
     Ok(Undo(move || drop(system::write(&path, &before))))
 }
 
-/// Gives each counter of `command` its own value from `base` on, and looks for it in the file of that name.
+/// Gives each counter of `command` its own value from `base` on, and looks for that value in the
+/// counter's file.
 fn check(directory: &str, command: &str, count: usize, base: u64) -> Result<()> {
     let (model, device) = (model()?, Device::roce(0)?);
     let _uncached = uncached(&device, directory)?;

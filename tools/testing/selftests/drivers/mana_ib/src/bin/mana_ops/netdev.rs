@@ -111,6 +111,7 @@ fn listen_on_the_peer() -> Result<File> {
 /// goes to an address that is no GID of the peer, and so reaches the peer's netdev.
 fn a17_address_handle_traffic_class_becomes_dscp() -> Result<()> {
     let device = Device::roce(0)?;
+    // The request needs a source GID.
     device.gid(true)?;
     let ports = Device::ethernet(1)?.model()?.objects("ports")?;
     let peer_mac = ports[0]["mac"].as_str().context("the peer's MAC")?;

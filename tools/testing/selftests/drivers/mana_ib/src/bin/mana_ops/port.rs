@@ -92,6 +92,7 @@ pub fn wait_for_gid(device: &Device, address: &str, present: bool) -> Result<()>
 
 fn gids_follow_the_addresses() -> Result<()> {
     let device = Device::roce(0)?;
+    // Skips on real hardware before an address is added.
     device.model()?;
     let netdev = device.netdev(1)?;
     for (address, options) in [("198.51.100.7", ""), ("2001:db8:7::7", "nodad")] {

@@ -308,60 +308,22 @@ fn b20_missing_verbs_say_so() -> Result<()> {
     let qp = rig.rc_qp()?;
     let qp_handle = qp.handle();
     let mr_handle = rig.create(plan::mr(&rig.pd, plan::buffer(1)))?.handle();
-    macro_rules! expect {
-        ($errno:ident, $request:ident { $($field:ident $(: $value:expr)?),* }) => {{
-            let request = $request { $($field $(: $value)?,)* ..Default::default() };
-            refused(Errno::$errno, || rig.send(&request))?
-        }};
-    }
-    expect!(
-        EOPNOTSUPP,
-        ResizeCq {
-            cq_handle,
-            cqe: 128
-        }
-    );
-    expect!(
-        EOPNOTSUPP,
-        ModifyCq {
-            cq_handle,
-            attr_mask: 1
-        }
-    );
-    expect!(
-        EOPNOTSUPP,
-        ReregMr {
-            mr_handle,
-            flags: 1 << 2
-        }
-    );
-    expect!(
-        EOPNOTSUPP,
-        CreateSrq {
-            pd_handle,
-            max_wr: 1,
-            max_sge: 1
-        }
-    );
-    expect!(EOPNOTSUPP, AttachMcast { qp_handle });
-    expect!(EOPNOTSUPP, CreateFlow { qp_handle, port: 1 });
-    expect!(
-        EOPNOTSUPP,
-        OpenXrcd {
-            oflags: libc::O_CREAT as u32
-        }
-    );
     let dest = connect(&rig, &qp, qp_type::RC)?[1].dest;
-    expect!(
-        EOPNOTSUPP,
-        CreateAh {
-            pd_handle,
-            dgid: dest.dgid,
-            sgid_index: dest.sgid_index,
-            is_global: 1,
-            port_num: 1
-        }
-    );
+    let (dgid, sgid_index) = (dest.dgid, dest.sgid_index);
+    macro_rules! unsupported {
+        ($request:ident { $($field:ident $(: $value:expr)?),* }) => {
+            let request = $request { $($field $(: $value)?,)* ..Default::default() };
+            refused(Errno::EOPNOTSUPP, || rig.send(&request))?;
+        };
+    }
+    unsupported! { ResizeCq { cq_handle, cqe: 128 } }
+    unsupported! { ModifyCq { cq_handle, attr_mask: 1 } }
+    unsupported! { ReregMr { mr_handle, flags: 1 << 2 } }
+    unsupported! { CreateSrq { pd_handle, max_wr: 1, max_sge: 1 } }
+    unsupported! { AttachMcast { qp_handle } }
+    unsupported! { CreateFlow { qp_handle, port: 1 } }
+    unsupported! { OpenXrcd { oflags: libc::O_CREAT as u32 } }
+    unsupported! { CreateAh { pd_handle, dgid, sgid_index, is_global: 1, port_num: 1 } }
 
     let rig = Rig::ethernet()?;
     let wq_handle = rig.create(plan::wq(&rig.pd, &rig.cq))?.handle();
