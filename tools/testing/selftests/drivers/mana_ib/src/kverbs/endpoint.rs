@@ -2,13 +2,13 @@
 
 //! A UD QP with everything around it, and messages whose bytes follow from their ids.
 
-use std::net::IpAddr;
 use std::ops::Range;
 
 use anyhow::{ensure, Context, Result};
 use serde_json::Value;
 
 use super::{ib, Ah, Caps, Completion, Cq, Pd, Poller, Qp, Recv, Route, Send, Session, Sge, QKEY};
+use crate::device::gid_of;
 use crate::{system, Device};
 
 /// The network header that precedes every received datagram.
@@ -16,15 +16,12 @@ pub const GRH_LEN: u32 = 40;
 
 /// The route from one RoCE device to another, or to itself.
 pub fn route(from: &Device, to: &Device, ipv4: bool) -> Result<Route> {
-    let gid = match to.gid(ipv4)?.1 {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    };
+    let gid = gid_of(to.gid(ipv4)?.1);
     // The netdev may be in another namespace, but the node GUID is its MAC as an EUI-64.
     let guid = u64::from_str_radix(&to.read("node_guid")?.replace(':', ""), 16)?;
     let [a, b, c, _, _, d, e, f] = guid.to_be_bytes();
     Ok(Route {
-        gid: gid.octets(),
+        gid,
         mac: [a ^ 2, b, c, d, e, f],
         traffic_class: 0,
         hop_limit: 64,
@@ -90,11 +87,6 @@ impl Endpoint {
     pub fn new(adapter: u32, shape: Shape) -> Result<Self> {
         let device = Device::roce(adapter)?;
         let session = Session::open(&device, 2 * shape.depth * shape.slot)?;
-        Self::in_session(device, session, shape)
-    }
-
-    /// Makes one in a session whose buffer has room for both queues' slots.
-    pub fn in_session(device: Device, session: Session, shape: Shape) -> Result<Self> {
         let pd = session.create_pd().context("creating a PD")?;
         let entries = shape.cq_entries.unwrap_or(2 * shape.depth);
         let cq = || session.create_cq(entries, shape.poller);
@@ -221,22 +213,19 @@ impl Endpoint {
 
     /// What the model knows of the QP, once it has seen every doorbell.
     pub fn in_model(&self) -> Result<Value> {
-        let mut qps = qps_in_model(&self.device)?.into_iter();
-        let qp = qps.find(|qp| qp["qpn"] == self.qp.number);
-        qp.context("the model has no such QP")
+        let model = self.device.model()?;
+        model.stats()?;
+        model.object("qps", "qpn", self.qp.number)
     }
-}
-
-fn qps_in_model(device: &Device) -> Result<Vec<Value>> {
-    let model = device.model()?;
-    model.stats()?;
-    Ok(serde_json::from_value(model.ask("objects")?["qps"].take())?)
 }
 
 /// Waits, without polling a CQ, until the model has completed every send posted to `device`.
 pub fn wait_until_idle(device: &Device) -> Result<()> {
-    let is_idle = || Ok(qps_in_model(device)?.iter().all(|qp| qp["sq_pending"] == 0));
-    system::wait_for("the device to take the sends", is_idle)
+    let model = device.model()?;
+    system::wait_for("the device to take the sends", || {
+        model.stats()?;
+        Ok(model.objects("qps")?.iter().all(|qp| qp["sq_pending"] == 0))
+    })
 }
 
 impl Cq {

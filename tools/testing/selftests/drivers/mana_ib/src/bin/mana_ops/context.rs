@@ -101,14 +101,16 @@ fn removal_tells_open_contexts_and_revokes_them() -> Result<()> {
     let rig = one_of_each()?;
     let doorbell = rig.map_doorbell()?;
     let ring = || doorbell.write(rig::CQ_DOORBELL, rig::arm(rig.cq.driver.cqid));
+    let unrung = model.doorbells("cq")?;
     ring();
+    assert!(model.doorbells("cq")? > unrung);
 
     rig.device.rebind(|| {
         rig.wait_for_event(&[event::DEVICE_FATAL])?;
         refused(Errno::EIO, || rig.create(plan::pd()))?;
-        let rung = model.stats()?["doorbells"]["cq"].take();
+        let rung = model.doorbells("cq")?;
         ring();
-        assert_eq!(model.stats()?["doorbells"]["cq"], rung);
+        assert_eq!(model.doorbells("cq")?, rung);
         Ok(())
     })?;
     before.expect_again(&model)

@@ -85,16 +85,14 @@ pub fn wait_for_gid(device: &Device, address: &str, present: bool) -> Result<()>
             .gids(1)
             .iter()
             .any(|gid| gid.1.to_string() == address);
-        let gids = model.ask("objects")?["gids"].take();
-        let known = gids
-            .as_array()
-            .is_some_and(|gids| gids.contains(&address.into()));
+        let known = model.objects("gids")?.contains(&address.into());
         Ok(listed == present && known == present)
     })
 }
 
 fn gids_follow_the_addresses() -> Result<()> {
     let device = Device::roce(0)?;
+    // Skips on real hardware before an address is added.
     device.model()?;
     let netdev = device.netdev(1)?;
     for (address, options) in [("198.51.100.7", ""), ("2001:db8:7::7", "nodad")] {
@@ -116,9 +114,7 @@ fn gid_that_the_device_refuses_is_not_listed() -> Result<()> {
     });
     model.fault("command=config_ip_addr action=fail count=all")?;
     run(&format!("ip address add 198.51.100.8 dev {netdev}"))?;
-    system::wait_for("the refusal", || {
-        Ok(model.ask("faults")?["faults"][0]["fired"] != 0)
-    })?;
+    model.wait_for_fault()?;
     model.clear()?;
     // The core handles addresses in order, so the first has been dealt with once this is listed.
     run(&format!("ip address add 198.51.100.9 dev {netdev}"))?;
@@ -196,7 +192,7 @@ fn b30_every_port_has_a_rate() -> Result<()> {
 /// Takes port 1 down and up twice through `set`, and checks what both devices say.
 ///
 /// A repeated event would be taken for that of the next change, and fail.
-pub fn expect_one_event_each(set: impl Fn(&str) -> Result<()>) -> Result<()> {
+fn expect_one_event_each(set: impl Fn(&str) -> Result<()>) -> Result<()> {
     let sessions = sessions()?;
     let down = ("down", event::PORT_ERR, port_state::DOWN);
     let up = ("up", event::PORT_ACTIVE, port_state::ACTIVE);

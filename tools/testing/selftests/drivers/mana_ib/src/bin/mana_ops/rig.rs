@@ -13,6 +13,7 @@ use mana_selftests::{Device, Model, Result, Session, Snapshot, Trace, Value};
 /// Commands that the kernel sends at moments of its own choosing.
 const BACKGROUND: [&str; 2] = ["config_ip_addr", "query_link_config"];
 
+pub const PING_PEER: &str = "ping -c 1 -w 60 192.0.2.2";
 pub const CQ_DOORBELL: usize = 0x800;
 pub const RQ_DOORBELL: usize = 0x400;
 pub const RING_ENTRIES: u32 = 64;
@@ -146,15 +147,9 @@ pub fn snapshot() -> Result<Snapshot> {
     Ok(snapshot)
 }
 
-/// The live object in the model's list `kind` whose `key` is `value`.
-#[track_caller]
-pub fn live(kind: &str, key: &str, value: impl Into<Value>) -> Result<Value> {
-    let (objects, value) = (model()?.ask("objects")?, value.into());
-    let mut list = objects[kind].as_array().into_iter().flatten();
-    match list.find(|object| object[key] == value) {
-        Some(object) => Ok(object.clone()),
-        None => panic!("none of {} has {key} {value}", objects[kind]),
-    }
+/// The live object in the model's `list` whose `key` is `value`.
+pub fn live(list: &str, key: &str, value: impl Into<Value>) -> Result<Value> {
+    model()?.object(list, key, value)
 }
 
 /// The doorbell that arms an unused CQ of [`RING_ENTRIES`]. Its index starts at one lap.
