@@ -10,7 +10,7 @@ mod regions;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{ensure, Context, Result};
 
 use crate::Model;
 pub use regions::{Region, REGIONS};
@@ -79,6 +79,10 @@ impl Workload {
             readings: BTreeMap::new(),
         };
         (self.body)(&mut meter).with_context(|| self.cases[0].name)?;
+        ensure!(
+            meter.readings.len() == self.cases.len(),
+            "a case is missing"
+        );
         Ok(meter.readings.into_values().collect())
     }
 }

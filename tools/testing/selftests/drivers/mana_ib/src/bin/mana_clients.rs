@@ -28,7 +28,9 @@ const ON_BOTH_FAMILIES: [(&str, Pair); 8] = [
     ("read_bw", |c, s| clients::perftest("ib_read_bw", c, s)),
 ];
 
-const ON_IPV4: [(&str, Pair); 2] = [
+const ON_IPV4: [(&str, Pair); 4] = [
+    ("write_lat", |c, s| clients::perftest("ib_write_lat", c, s)),
+    ("read_lat", |c, s| clients::perftest("ib_read_lat", c, s)),
     ("send_lat", |c, s| clients::perftest("ib_send_lat", c, s)),
     ("write_bw_rdma_cm", |c, s| {
         clients::perftest("ib_write_bw -R", c, s)

@@ -57,8 +57,7 @@ fn parse(output: &str) -> Results {
 }
 
 fn run_suite(directory: &str, driver: &str) -> Result<(Results, String)> {
-    system::run(&format!("mana-load {driver}"))?;
-    assert_eq!(kernel::is_rust_driver(), driver == "rust");
+    kernel::load_driver(driver)?;
     let host = Host::new(0, Family::Ipv4)?;
     let (device, gid) = (&host.device.name, host.gid_index);
     let mut suite = host.start(&format!(
@@ -85,11 +84,7 @@ fn whatever_passes_on_the_c_driver_passes() -> Result<()> {
     // A copy, because Debian compresses the larger files.
     let directory = format!("/tmp/pyverbs-{}", std::process::id());
     system::run(&format!("cp -r {SUITE} {directory}"))?;
-    let driver = if kernel::is_rust_driver() {
-        "rust"
-    } else {
-        "c"
-    };
+    let driver = kernel::driver_name();
     let _restore = Undo(|| {
         for command in [format!("rm -r {directory}"), format!("mana-load {driver}")] {
             system::run(&command).map_or_else(|error| note!("{error:#}"), drop);

@@ -7,12 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{case, Meter, Workload};
-use crate::stock::{Family, Host};
+use crate::stock::{clients, Family, Host};
 use crate::system;
 
 const CONNECTIONS: u32 = 32;
 const WRITE_BYTES: u32 = 65536;
-const PERFTEST_PORT: u16 = 18515;
 
 pub(super) fn workloads() -> Vec<Workload> {
     let mut workloads = vec![
@@ -48,7 +47,7 @@ fn perftest(program: &str, column: usize) -> Result<f64> {
     let command =
         |host: &Host| format!("{program} -F -d {} -x {}", host.device.name, host.gid_index);
     let mut server = far.start(&command(&far))?;
-    server.wait_for_tcp_listener(PERFTEST_PORT)?;
+    server.wait_for_tcp_listener(clients::EXCHANGE_PORT)?;
     let output = system::run(&format!("{} {}", command(&near), far.address))?;
     server.finish()?;
 

@@ -11,11 +11,11 @@ use anyhow::{ensure, Result};
 use mana_verbs::uverbs::{page_size, Buffer, RegMr};
 
 use super::{baseline, case, Case, Meter, Workload};
+use crate::memory::{self, HUGE_PAGE};
 use crate::session::{Object, Pd};
-use crate::{memory, plan, Session};
+use crate::{plan, Session};
 
 const MIB: usize = 1 << 20;
-const HUGE_PAGE: usize = 2 * MIB;
 
 /// Memory of one size and kind.
 #[derive(Clone, Copy)]

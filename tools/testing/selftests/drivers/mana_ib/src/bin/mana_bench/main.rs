@@ -7,16 +7,14 @@ mod heap;
 use std::time::Duration;
 
 use mana_selftests::workloads::{self, Workload};
-use mana_selftests::{bail, ensure, json, kernel, system, Device, Result};
+use mana_selftests::{bail, json, kernel, Device, Result};
 
 const USAGE: &str = "usage: mana_bench ROUNDS DRIVER,DRIVER... [TEXT]";
 /// How long a quick case is repeated in each round.
 const BUDGET: Duration = Duration::from_millis(250);
 
 fn load(driver: &str) -> Result<()> {
-    system::run(&format!("mana-load {driver}"))?;
-    let is_loaded = kernel::is_rust_driver() == (driver == "rust");
-    ensure!(is_loaded, "the other driver is loaded, not {driver}");
+    kernel::load_driver(driver)?;
     // GIDs are added in the background, and their commands must not be counted.
     for adapter in [0, 1] {
         for ipv4 in [true, false] {

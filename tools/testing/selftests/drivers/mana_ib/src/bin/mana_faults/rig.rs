@@ -106,6 +106,7 @@ impl Rig {
     /// The objects and bytes in the function's quarantine. The C driver has none.
     pub fn quarantine(&self) -> Result<(u64, u64)> {
         let Some(device) = self.device_with_quarantine() else {
+            ensure!(!kernel::is_rust_driver(), "no device shows the quarantine");
             return Ok((0, 0));
         };
         let count = |file| Ok::<u64, anyhow::Error>(system::read(device.join(file))?.parse()?);
@@ -175,8 +176,16 @@ impl Rig {
     ) -> Result<T> {
         let fault = format!("command={command} nth={nth} action=drop execute=on silence=on");
         let result = self.with_time_out(&[fault], action)?;
-        self.model.clear()?;
+        self.expect_struck(command)?;
         Ok(result)
+    }
+
+    /// Disarms the one fault on `command`, which must have fired.
+    pub fn expect_struck(&self, command: &str) -> Result<()> {
+        let fired = self.model.clear()?;
+        // The core configures some GIDs in the background, so their number in a step varies.
+        ensure!(fired > 0 || command == "config_ip_addr", "it was not sent");
+        Ok(())
     }
 
     fn set_timeout(&self, milliseconds: u32) -> Result<()> {

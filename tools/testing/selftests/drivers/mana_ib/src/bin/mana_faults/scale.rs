@@ -81,7 +81,7 @@ fn scale_10000_mrs_carry_data() -> Result<()> {
 }
 
 fn scale_1_gib_mr_carries_data() -> Result<()> {
-    // With small pages the page list takes 521 messages. The stride is less than one's share.
+    // With small pages the page list takes 520 messages. The stride is less than one's share.
     // SAFETY: This call takes no pointer.
     unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
     carry(2, &[1 << 30], 500 * PAGE - 31)

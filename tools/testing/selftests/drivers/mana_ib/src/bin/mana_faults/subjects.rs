@@ -17,7 +17,7 @@ use mana_verbs::uverbs::{self, *};
 use zerocopy::Immutable;
 
 pub use self::binding::{probe_ethernet, probe_roce, Binding};
-use self::kernel::{kernel_ah, kernel_cq, kernel_pd, kernel_qp};
+use self::kernel::{kernel_ah, kernel_cq, kernel_modify_qp, kernel_pd, kernel_qp};
 use crate::rig::Network;
 
 /// A verb together with the objects that it needs. Dropping it closes its context.
@@ -92,6 +92,7 @@ pub const VERBS: &[Verb] = verbs! {
     kernel_pd: Kernel, Down;
     kernel_cq: Kernel, Down;
     kernel_qp: Kernel, Down;
+    kernel_modify_qp: Action, Down;
     queries: Action, Down;
     close_roce: Close, Down;
     close_ethernet: Close, Down;

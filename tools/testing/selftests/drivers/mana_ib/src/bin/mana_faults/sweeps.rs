@@ -150,9 +150,7 @@ fn refuse(rig: &mut Rig, verb: &Verb, point: &Point) -> Result<()> {
     let fault = format!("command={command} nth={nth} action=fail");
     rig.model.fault(&fault)?;
     let result = step.take(&mut *subject);
-    // The core configures some GIDs in the background, so their number in a step varies.
-    let was_sent = rig.model.clear()? == 1;
-    ensure!(was_sent || command == "config_ip_addr", "it was not sent");
+    rig.expect_struck(command)?;
     step.judge(verb, result, Errno::EPROTO)?;
     step.finish(&mut *subject, result)?;
     if point.needs_new_channel() {

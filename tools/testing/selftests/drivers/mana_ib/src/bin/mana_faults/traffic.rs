@@ -2,17 +2,15 @@
 
 //! Traffic between the two adapters, with every byte checked.
 
-use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{IpAddr, UdpSocket};
-use std::os::fd::AsRawFd;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use mana_selftests::stock::{self, Process, Testpmd, PEER_NAMESPACE};
+use mana_selftests::stock::{self, in_peer_namespace, Process, Testpmd, PEER_NAMESPACE};
 use mana_selftests::system::{self, PATIENCE};
 use mana_selftests::{bail, ensure, skip, Context as _, Device, Result};
 use mana_verbs::*;
@@ -25,18 +23,6 @@ const MESSAGE_BYTES: usize = 3000;
 const PAUSE: Duration = Duration::from_millis(10);
 /// No netdev has this address. DPDK answers for it, on the first adapter's second port.
 const DPDK_ADDRESS: &str = "192.0.2.77";
-
-/// Runs `action` in the second adapter's network namespace.
-pub fn in_peer_namespace<T: Send>(action: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let namespace = File::open(format!("/run/netns/{PEER_NAMESPACE}"))?;
-    let enter_and_act = || {
-        // SAFETY: `setns` takes no pointer, and moves only this thread.
-        let entered = unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) };
-        ensure!(entered == 0, std::io::Error::last_os_error());
-        action()
-    };
-    std::thread::scope(|scope| scope.spawn(enter_and_act).join()).expect("a panic")
-}
 
 /// Brings the network up and fails unless the peer answers.
 pub fn expect_ping() -> Result<()> {

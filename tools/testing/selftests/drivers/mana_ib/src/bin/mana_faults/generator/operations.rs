@@ -129,7 +129,8 @@ fn spoil(bytes: &mut [u8], rng: &mut Rng) {
     }
 }
 
-/// Checks the result of a request that may or may not be valid.
+/// Checks the result of a request that may or may not be valid. The device may refuse it, since
+/// only firmware knows whether a ring is large enough.
 fn judge_spoiled<T>(result: &uverbs::Result<T>) -> Result<()> {
     let errno = result.as_ref().err();
     ensure!(errno != Some(&ETIMEDOUT), "a spoiled request timed out");

@@ -147,6 +147,7 @@ fn garbled_replies_harm_nothing() -> Result<()> {
     Rig::run(Network::Down, |rig| {
         for (seed, verb) in creations().enumerate() {
             let mut subject = (verb.set_up)()?;
+            let mut garbled = 0;
             for part in ["body", "header", "all"] {
                 let noise = format!("action=garble part={part} seed={seed}");
                 let nth = if verb.name == "raw_qp" { 3 } else { 1 };
@@ -154,12 +155,14 @@ fn garbled_replies_harm_nothing() -> Result<()> {
                 rig.model
                     .fault(&format!("command={commands} nth={nth} count=all {noise}"))?;
                 let result = subject.apply(None);
-                rig.model.clear()?;
+                garbled += rig.model.clear()?;
                 if result.is_ok() {
                     // The device does not know the handle that the driver was given.
                     let _ = subject.undo();
                 }
             }
+            // Creating a table takes no command.
+            ensure!(garbled > 0 || verb.name == "table", "{} escaped", verb.name);
         }
         rig.reestablish()
     })

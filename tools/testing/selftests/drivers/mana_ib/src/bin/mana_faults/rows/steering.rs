@@ -9,13 +9,14 @@ use std::time::Duration;
 use mana_selftests::ktap::Test;
 use mana_selftests::model::{Command, Trace};
 use mana_selftests::plan::{self, PAGE};
+use mana_selftests::stock::in_peer_namespace;
 use mana_selftests::system::{self, Undo};
 use mana_selftests::{bail, ensure, kernel, tests, Context, Result};
 use mana_verbs::uverbs::{Errno, Fault, IntoBytes};
 
 use crate::rig::{undisturbed, Network, Rig};
 use crate::subjects::{self, with_port, Receivers};
-use crate::traffic::{expect_ping, in_peer_namespace};
+use crate::traffic::expect_ping;
 
 const RECEIVE_DOORBELL: usize = 0x400;
 const RECEIVE_WQE_SIZE: usize = 32;

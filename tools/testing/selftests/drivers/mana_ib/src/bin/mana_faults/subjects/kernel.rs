@@ -2,9 +2,9 @@
 
 //! The verbs of kernel clients, through the test module.
 
-use mana_selftests::kverbs::{self, Caps, Poller, Session};
+use mana_selftests::kverbs::{self, Caps, Poller, Qp, Session};
 use mana_selftests::{Device, Result};
-use mana_verbs::uverbs::{self, Fault};
+use mana_verbs::uverbs::{self, qp_state, Fault};
 
 use super::{Boxed, Subject};
 
@@ -44,7 +44,8 @@ pub fn kernel_cq() -> Boxed {
     object(move || session.create_cq(64, Poller::Test))
 }
 
-pub fn kernel_qp() -> Boxed {
+/// Returns a function that makes a UD QP.
+fn qp_maker() -> Result<impl Fn() -> uverbs::Result<Qp>> {
     let session = session()?;
     let (pd, cq) = (session.create_pd()?, session.create_cq(64, Poller::Test)?);
     let caps = Caps {
@@ -53,7 +54,30 @@ pub fn kernel_qp() -> Boxed {
         send_sges: 1,
         recv_sges: 1,
     };
-    object(move || pd.create_qp([&cq, &cq], caps, false))
+    Ok(move || pd.create_qp([&cq, &cq], caps, false))
+}
+
+pub fn kernel_qp() -> Boxed {
+    object(qp_maker()?)
+}
+
+/// Taking a UD QP to RTS, and back to RESET.
+impl Subject for Qp {
+    fn prepare(&mut self) -> Result<()> {
+        Ok(self.undo()?)
+    }
+
+    fn apply(&mut self, _: Option<Fault>) -> uverbs::Result<()> {
+        self.make_ready()
+    }
+
+    fn undo(&mut self) -> uverbs::Result<()> {
+        self.move_to(qp_state::RESET)
+    }
+}
+
+pub fn kernel_modify_qp() -> Boxed {
+    Ok(Box::new(qp_maker()?()?))
 }
 
 pub fn kernel_ah() -> Boxed {
