@@ -26,7 +26,7 @@ pub(crate) type Completions<'pd> = VecDeque<Completion<'pd>>;
 pub(crate) struct Stray;
 
 /// The longest message that verbs allow.
-pub(crate) const MAX_MESSAGE: u64 = 1 << 31;
+const MAX_MESSAGE: u64 = 1 << 31;
 
 /// What a queue remembers of any request.
 #[derive(Debug)]

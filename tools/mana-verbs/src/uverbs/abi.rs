@@ -144,7 +144,7 @@ structs! {
     }
     /// Destroys a queue pair.
     DestroyQp[16] { response: u64, qp_handle: u32, reserved: u32 }
-    /// The answer to [`DestroyQp`] and [`DestroySrq`].
+    /// The answer to [`DestroyQp`].
     DestroyResp[4] { events_reported: u32 }
 
     /// A scatter/gather element.
@@ -175,13 +175,9 @@ structs! {
     }
     /// The answer to [`CreateAh`].
     CreateAhResp[4] { ah_handle: u32 }
-    /// Destroys an address handle.
-    DestroyAh[4] { ah_handle: u32 }
 
     /// Attaches a queue pair to a multicast group.
     AttachMcast[24] { gid: [u8; 16], qp_handle: u32, mlid: u16, reserved: u16 }
-    /// Detaches a queue pair from a multicast group.
-    DetachMcast[24] { gid: [u8; 16], qp_handle: u32, mlid: u16, reserved: u16 }
     /// Creates a steering rule that has no specifications.
     CreateFlow[24] {
         comp_mask: u32, qp_handle: u32, flow_type: u32, size: u16, priority: u16, num_of_specs: u8,
@@ -199,8 +195,6 @@ structs! {
     }
     /// The answer to [`CreateSrq`].
     CreateSrqResp[16] { srq_handle: u32, max_wr: u32, max_sge: u32, srqn: u32 }
-    /// Destroys a shared receive queue.
-    DestroySrq[16] { response: u64, srq_handle: u32, reserved: u32 }
 
     /// Creates a work queue.
     CreateWq[40] {

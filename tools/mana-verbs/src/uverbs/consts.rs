@@ -17,21 +17,17 @@ pub mod access {
     pub const ZERO_BASED: u32 = 1 << 5;
     pub const ON_DEMAND: u32 = 1 << 6;
     pub const HUGETLB: u32 = 1 << 7;
-    pub const FLUSH_GLOBAL: u32 = 1 << 8;
-    pub const FLUSH_PERSISTENT: u32 = 1 << 9;
     pub const RELAXED_ORDERING: u32 = 1 << 20;
 }
 
 /// Types of queue pair.
 pub mod qp_type {
-    pub const SMI: u8 = 0;
     pub const GSI: u8 = 1;
     pub const RC: u8 = 2;
     pub const UC: u8 = 3;
     pub const UD: u8 = 4;
     pub const RAW_PACKET: u8 = 8;
     pub const XRC_INI: u8 = 9;
-    pub const XRC_TGT: u8 = 10;
     pub const DRIVER: u8 = 255;
 }
 
@@ -49,8 +45,6 @@ pub mod qp_state {
 /// Bits of `attr_mask`.
 pub mod qp_attr {
     pub const STATE: u32 = 1 << 0;
-    pub const CUR_STATE: u32 = 1 << 1;
-    pub const EN_SQD_ASYNC_NOTIFY: u32 = 1 << 2;
     pub const ACCESS_FLAGS: u32 = 1 << 3;
     pub const PKEY_INDEX: u32 = 1 << 4;
     pub const PORT: u32 = 1 << 5;
@@ -62,12 +56,9 @@ pub mod qp_attr {
     pub const RNR_RETRY: u32 = 1 << 11;
     pub const RQ_PSN: u32 = 1 << 12;
     pub const MAX_QP_RD_ATOMIC: u32 = 1 << 13;
-    pub const ALT_PATH: u32 = 1 << 14;
     pub const MIN_RNR_TIMER: u32 = 1 << 15;
     pub const SQ_PSN: u32 = 1 << 16;
     pub const MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
-    pub const PATH_MIG_STATE: u32 = 1 << 18;
-    pub const CAP: u32 = 1 << 19;
     pub const DEST_QPN: u32 = 1 << 20;
     pub const RATE_LIMIT: u32 = 1 << 25;
 }
@@ -84,38 +75,19 @@ pub mod mtu {
 /// States of a port.
 pub mod port_state {
     pub const DOWN: u8 = 1;
-    pub const INIT: u8 = 2;
-    pub const ARMED: u8 = 3;
     pub const ACTIVE: u8 = 4;
 }
 
 /// Types of GID.
 pub mod gid_type {
-    pub const IB: u32 = 0;
-    pub const ROCE_V1: u32 = 1;
     pub const ROCE_V2: u32 = 2;
 }
 
 /// Types of asynchronous event.
 pub mod event {
-    pub const CQ_ERR: u32 = 0;
     pub const QP_FATAL: u32 = 1;
-    pub const QP_REQ_ERR: u32 = 2;
-    pub const QP_ACCESS_ERR: u32 = 3;
-    pub const COMM_EST: u32 = 4;
-    pub const SQ_DRAINED: u32 = 5;
-    pub const PATH_MIG: u32 = 6;
-    pub const PATH_MIG_ERR: u32 = 7;
     pub const DEVICE_FATAL: u32 = 8;
     pub const PORT_ACTIVE: u32 = 9;
     pub const PORT_ERR: u32 = 10;
-    pub const LID_CHANGE: u32 = 11;
-    pub const PKEY_CHANGE: u32 = 12;
-    pub const SM_CHANGE: u32 = 13;
-    pub const SRQ_ERR: u32 = 14;
-    pub const SRQ_LIMIT_REACHED: u32 = 15;
-    pub const QP_LAST_WQE_REACHED: u32 = 16;
-    pub const CLIENT_REREGISTER: u32 = 17;
     pub const GID_CHANGE: u32 = 18;
-    pub const WQ_FATAL: u32 = 19;
 }

@@ -41,8 +41,8 @@ impl Uverbs {
     /// file may let the device or the kernel write to memory that Rust code reads as an ordinary
     /// value. A [`Buffer`](super::Buffer) may be given away freely, and so may an address that is
     /// not mapped. The kernel trusts its own idea of a method, so each attribute of an [`Ioctl`]
-    /// must have the direction that the method declares, and a
-    /// [`RawCommand`](super::RawCommand) must leave room for all that its command writes.
+    /// must have the direction that the method declares, and each output must have room for all
+    /// that the method writes.
     pub unsafe fn open(name: &str) -> Result<Self> {
         let node = nodes()?.into_iter().find(|node| node.name == name);
         let path = node.ok_or(Errno::ENODEV)?.path;

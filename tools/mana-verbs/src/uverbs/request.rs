@@ -22,7 +22,7 @@ const METHOD_DM_FREE: u16 = 1;
 const METHOD_ASYNC_EVENT_ALLOC: u16 = 0;
 
 /// Marks the number of an extended command.
-pub const EXTENDED: u32 = 1 << 31;
+const EXTENDED: u32 = 1 << 31;
 
 /// Something that [`Uverbs::send`] and [`Uverbs::call`] can send.
 pub trait Request {
@@ -65,7 +65,6 @@ commands! {
     AllocPd => AllocPdResp = 3;
     DeallocPd => () = 4;
     CreateAh => CreateAhResp = 5;
-    DestroyAh => () = 8;
     RegMr => RegMrResp = 9;
     ReregMr => ReregMrResp = 11;
     DeregMr => () = 13;
@@ -83,9 +82,7 @@ commands! {
     PostSend => PostResp = 28;
     PostRecv => PostResp = 29;
     AttachMcast => () = 30;
-    DetachMcast => () = 31;
     CreateSrq => CreateSrqResp = 32;
-    DestroySrq => DestroyResp = 35;
     OpenXrcd => OpenXrcdResp = 37;
     CreateFlow => CreateFlowResp = EXTENDED | 50;
     CreateWq => CreateWqResp = EXTENDED | 52;
@@ -123,27 +120,6 @@ impl Request for PollCq {
         };
         invoke(ioctl, file, 21, request.as_bytes(), &mut room[..])?;
         Ok(room[0])
-    }
-}
-
-/// Any command of `ib_user_verbs.h`, as bytes.
-#[derive(Clone, Debug, Default)]
-pub struct RawCommand {
-    /// The command's number, with [`EXTENDED`] if it is extended.
-    pub command: u32,
-    /// The core's request.
-    pub request: Vec<u8>,
-    /// How many bytes of response to offer.
-    pub response_len: usize,
-}
-
-impl Request for RawCommand {
-    type Response = Vec<u8>;
-
-    fn execute(&self, ioctl: Ioctl<'_>, file: &Uverbs) -> Result<Vec<u8>> {
-        let mut response = vec![0; self.response_len];
-        invoke(ioctl, file, self.command, &self.request, &mut response[..])?;
-        Ok(response)
     }
 }
 
