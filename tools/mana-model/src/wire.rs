@@ -74,11 +74,6 @@ impl Model {
             .map(address, size, file, offset)
     }
 
-    /// Reads an adapter's registers.
-    pub fn read_bar0(&self, adapter: usize, offset: u64, buf: &mut [u8]) {
-        self.adapters[adapter].read_bar0(offset, buf);
-    }
-
     /// Writes to an adapter's registers or doorbells.
     pub fn write_bar0(&mut self, adapter: usize, offset: u64, data: &[u8]) {
         self.adapters[adapter].write_bar0(offset, data);
