@@ -263,7 +263,7 @@ impl Adapter {
         let mrs = self
             .engine
             .keys
-            .0
+            .mrs
             .values()
             .filter_map(|mr| match &mr.backing {
                 Backing::Region(region) => Some(region),

@@ -90,7 +90,7 @@ impl Engine {
     }
 
     pub fn destroy_objects(&mut self) {
-        self.keys.0.clear();
+        self.keys.mrs.clear();
         self.device_memory.clear();
         self.eqs.clear();
         self.cqs.clear();

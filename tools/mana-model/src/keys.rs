@@ -64,9 +64,11 @@ pub enum KeyError {
     Range,
 }
 
-/// Every MR and window, by local key.
 #[derive(Default)]
-pub struct Keys(pub BTreeMap<u32, Mr>);
+pub struct Keys {
+    /// Every MR and window, by local key.
+    pub mrs: BTreeMap<u32, Mr>,
+}
 
 impl Keys {
     /// Finds the MR that grants `right` over `sge`, and the offset of `sge` in it.
@@ -76,7 +78,7 @@ impl Keys {
         let mr = if pd_id <= LAST_DEVICE_PD && key == device_key(pd_id) {
             &DEVICE_MR
         } else {
-            let mr = self.0.get(&key).filter(|mr| mr.pd_id == pd_id);
+            let mr = self.mrs.get(&key).filter(|mr| mr.pd_id == pd_id);
             mr.ok_or(KeyError::Unknown)?
         };
         if mr.access & right == 0 {

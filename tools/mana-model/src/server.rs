@@ -24,19 +24,24 @@ use crate::{AdapterSpec, Model};
 
 const MAX_REQUEST: u64 = 4096;
 
+struct State {
+    model: Model,
+    /// The time until which the timer thread sleeps.
+    alarm: Option<Instant>,
+}
+
 struct Shared {
-    /// The model, and the time until which the timer thread sleeps.
-    state: Mutex<(Model, Option<Instant>)>,
+    state: Mutex<State>,
     wake_timer: Condvar,
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, (Model, Option<Instant>)> {
+    fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut Model) -> T) -> T {
-        let (model, alarm) = &mut *self.lock();
+        let State { model, alarm } = &mut *self.lock();
         model.set_time(Instant::now());
         let result = action(model);
         if let Some(deadline) = model.next_deadline()
@@ -52,10 +57,13 @@ impl Shared {
         let mut state = self.lock();
         loop {
             let now = Instant::now();
-            state.0.tick(now);
-            state.1 = state.0.next_deadline();
+            state.model.tick(now);
+            state.alarm = state.model.next_deadline();
             // Measured from before the tick, so that a slow one cannot starve the other threads.
-            state = match state.1.map(|alarm| alarm.saturating_duration_since(now)) {
+            state = match state
+                .alarm
+                .map(|alarm| alarm.saturating_duration_since(now))
+            {
                 Some(time) => {
                     self.wake_timer
                         .wait_timeout(state, time)
@@ -261,7 +269,7 @@ impl Server {
     /// [`Model::finish`] does.
     pub fn run(self, model: Model) -> io::Result<Vec<String>> {
         let shared = Arc::new(Shared {
-            state: Mutex::new((model, None)),
+            state: Mutex::new(State { model, alarm: None }),
             wake_timer: Condvar::new(),
         });
         let timers = shared.clone();

@@ -153,7 +153,7 @@ impl Adapter {
         let index = self.objects.ids.key.take(self.engine.settings.lowest_ids);
         let key = index.ok_or_else(exhausted)? << 8;
         let handle = self.new_handle();
-        self.engine.keys.0.insert(key, mr);
+        self.engine.keys.mrs.insert(key, mr);
         self.objects.mrs.insert(handle, (key, pd_handle));
         self.objects.windows += usize::from(is_window);
         find(&mut self.objects.pds, "PD", pd_handle)?.users += 1;
@@ -201,7 +201,7 @@ impl Adapter {
             .mrs
             .remove(&handle)
             .ok_or_else(|| unknown("MR", handle))?;
-        let mr = self.engine.keys.0.remove(&key);
+        let mr = self.engine.keys.mrs.remove(&key);
         objects.windows -= usize::from(mr.is_some_and(|mr| matches!(mr.backing, Backing::Window)));
         objects.ids.key.release(key >> 8);
         find(&mut objects.pds, "PD", pd)?.users -= 1;
@@ -228,10 +228,9 @@ impl Adapter {
     pub(super) fn destroy_dm(&mut self, request: &Request) -> Outcome {
         let block = request.u64("dm_handle");
         find(&mut self.engine.device_memory, "device memory", block)?;
-        let users =
-            self.engine.keys.0.values().filter(
-                |mr| matches!(mr.backing, Backing::Device { handle, .. } if handle == block),
-            );
+        let mrs = self.engine.keys.mrs.values();
+        let users = mrs
+            .filter(|mr| matches!(mr.backing, Backing::Device { handle, .. } if handle == block));
         unused(users.count(), "device memory")?;
         self.engine.device_memory.remove(&block);
         Ok(vec![])

@@ -89,14 +89,11 @@ impl Adapter {
         let qp = args.number("qpn")?.map(Stall::Qp);
         let on = args.switch("state")?.unwrap_or(true);
         args.finish()?;
-        match on {
-            true => {
-                _ = self
-                    .engine
-                    .stalls
-                    .insert(qp.or(queue).unwrap_or(Stall::AllQps))
-            }
-            false => self.end_stalls(),
+        if on {
+            let stall = qp.or(queue).unwrap_or(Stall::AllQps);
+            self.engine.stalls.insert(stall);
+        } else {
+            self.end_stalls();
         }
         done()
     }
