@@ -43,7 +43,7 @@ fn a_flow_lands_where_its_hash_says() {
     );
     assert_eq!(guest.read(guest.buffer + PAGE, frame.len()), frame);
 
-    guest.ok(0x20005, 2, &le![2u64, queues[1].1.handle]);
+    guest.ok(DESTROY_WQ_OBJ, &le![2u64, queues[1].1.handle]);
     assert_eq!(guest.findings(), ["dangling"]);
 }
 

@@ -6,7 +6,7 @@ use crate::guest::*;
 use crate::le;
 
 fn create_pd(guest: &mut Guest) -> Option<Vec<u8>> {
-    guest.send(29, 0, &le![0u64])
+    guest.send(CREATE_PD, &le![0u64])
 }
 
 /// The reply to a PD's creation under `action`, and whether the PD was made.
@@ -34,7 +34,9 @@ fn each_action_spoils_the_reply_as_described() {
     let duplicate = spoiled("override field=pd_id value=previous").0.unwrap();
     assert_eq!(word(&duplicate, 10), word(&good, 10) - 1);
     let garbled = spoiled("garble part=header").0.unwrap();
-    assert!(word(&garbled, 1) != 29 && word(&garbled, 6) == 0 && garbled[32..] == good[32..]);
+    assert!(
+        word(&garbled, 1) != CREATE_PD.0 && word(&garbled, 6) == 0 && garbled[32..] == good[32..]
+    );
 }
 
 #[test]
@@ -42,7 +44,7 @@ fn the_nth_command_is_counted_without_the_statistics_poll() {
     let mut guest = Guest::new("");
     guest.ask("fault command=any action=fail nth=2 count=2 every=3");
     let failed = [(); 9].map(|()| {
-        guest.ok(0x20002, 2, &le![0u64]);
+        guest.ok(QUERY_GF_STAT, &le![0u64]);
         word(&create_pd(&mut guest).unwrap(), 6)
     });
     assert_eq!(failed, [0, 1, 0, 0, 1, 0, 0, 0, 0]);
@@ -61,15 +63,18 @@ fn delayed_late_and_silent_replies() {
 
     guest.ask("fault command=create_pd action=late");
     assert_eq!(create_pd(&mut guest), None);
-    assert_eq!(word(&guest.send(30, 0, &le![pd]).unwrap(), 1), 29);
+    assert_eq!(
+        word(&guest.send(DESTROY_PD, &le![pd]).unwrap(), 1),
+        CREATE_PD.0
+    );
 
     guest.ask("fault command=create_pd action=drop silence=on");
     assert_eq!(
-        (create_pd(&mut guest), guest.send(30, 0, &le![pd])),
+        (create_pd(&mut guest), guest.send(DESTROY_PD, &le![pd])),
         (None, None)
     );
     guest.ask("clear");
-    guest.ok(30, 0, &le![pd]);
+    guest.ok(DESTROY_PD, &le![pd]);
 }
 
 #[test]
@@ -77,7 +82,7 @@ fn ids_are_reused_at_once_only_when_asked() {
     for (settings, reused) in [("", false), ("ids=lowest", true)] {
         let mut guest = Guest::new(settings);
         let first = guest.cq();
-        guest.ok(0x30009, 3, &le![guest.adapter, first.handle]);
+        guest.ok(DESTROY_CQ, &le![guest.adapter, first.handle]);
         assert_eq!(guest.cq().id == first.id, reused);
     }
 }
@@ -87,7 +92,7 @@ fn scribbling_reaches_exactly_the_live_regions() {
     let mut guest = Guest::new("");
     let since = guest.ask("stats")["next_seq"].clone();
     let (live, dead) = (guest.cq(), guest.cq());
-    guest.ok(0x30009, 3, &le![guest.adapter, dead.handle]);
+    guest.ok(DESTROY_CQ, &le![guest.adapter, dead.handle]);
     assert_eq!(
         guest.ask(&format!("scribble since={since} repeat=on"))["bytes"],
         PAGE
@@ -161,5 +166,5 @@ fn a_bad_request_names_its_cause_and_changes_nothing() {
         assert!(reply["error"].as_str().unwrap().contains(cause), "{reply}");
         assert_eq!(reply["tag"], "9");
     }
-    guest.ok(29, 0, &le![0u64]);
+    guest.ok(CREATE_PD, &le![0u64]);
 }

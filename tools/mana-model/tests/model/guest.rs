@@ -20,6 +20,45 @@ pub const QKEY: u32 = 0x1234;
 pub const BUFFER_SIZE: u64 = 64 * PAGE;
 const DOORBELL: u32 = 3;
 
+/// The code of a command, and the type of the device that it goes to.
+pub type Opcode = (u32, u32);
+
+pub const REGISTER_ETHERNET: Opcode = (4, 2);
+pub const REGISTER_RDMA: Opcode = (4, 3);
+pub const GENERATE_TEST_EQE: Opcode = (10, 3);
+pub const CREATE_QUEUE: Opcode = (12, 3);
+pub const DISABLE_QUEUE: Opcode = (13, 3);
+pub const ALLOCATE_RESOURCE_RANGE: Opcode = (22, 0);
+pub const DESTROY_RESOURCE_RANGE: Opcode = (24, 0);
+pub const CREATE_DMA_REGION: Opcode = (25, 0);
+pub const DMA_REGION_ADD_PAGES: Opcode = (26, 0);
+pub const DESTROY_DMA_REGION: Opcode = (27, 0);
+pub const CREATE_PD: Opcode = (29, 0);
+pub const DESTROY_PD: Opcode = (30, 0);
+pub const CREATE_MR: Opcode = (31, 0);
+pub const DESTROY_MR: Opcode = (32, 0);
+pub const ALLOC_DM: Opcode = (96, 0);
+pub const DESTROY_DM: Opcode = (97, 0);
+pub const QUERY_GF_STAT: Opcode = (0x20002, 2);
+pub const CONFIG_VPORT_TX: Opcode = (0x20003, 2);
+pub const CREATE_WQ_OBJ: Opcode = (0x20004, 2);
+pub const DESTROY_WQ_OBJ: Opcode = (0x20005, 2);
+pub const FENCE_RQ: Opcode = (0x20006, 2);
+pub const CONFIG_VPORT_RX: Opcode = (0x20007, 2);
+pub const QUERY_VPORT_CONFIG: Opcode = (0x20008, 2);
+pub const CREATE_ADAPTER: Opcode = (0x30002, 3);
+pub const DESTROY_ADAPTER: Opcode = (0x30003, 3);
+pub const CONFIG_IP_ADDR: Opcode = (0x30004, 3);
+pub const CREATE_UD_QP: Opcode = (0x30006, 3);
+pub const DESTROY_UD_QP: Opcode = (0x30007, 3);
+pub const CREATE_CQ: Opcode = (0x30008, 3);
+pub const DESTROY_CQ: Opcode = (0x30009, 3);
+pub const CREATE_RC_QP: Opcode = (0x3000a, 3);
+pub const DESTROY_QP: Opcode = (0x3000b, 3);
+pub const SET_QP_STATE: Opcode = (0x3000d, 3);
+pub const CREATE_UC_QP: Opcode = (0x30020, 3);
+pub const QUERY_VF_COUNTERS: Opcode = (0x30022, 3);
+
 /// Joins numbers into a little-endian message.
 #[macro_export]
 macro_rules! le {
@@ -143,22 +182,22 @@ impl Guest {
     }
 
     fn probe(&mut self) {
-        self.ok(4, 2, &[]);
-        self.ok(4, 3, &[]);
+        self.ok(REGISTER_ETHERNET, &[]);
+        self.ok(REGISTER_RDMA, &[]);
         let (ring, region) = self.ring();
         let body = le![
             4u64, 3u32, DOORBELL, region, 0u32, 4096u32, 0u64, 0u64, 0u64
         ];
-        let id = word(&self.ok(12, 3, &body), 0);
+        let id = word(&self.ok(CREATE_QUEUE, &body), 0);
         self.eq = Ring {
             id,
             ring,
             ..Ring::default()
         };
-        self.adapter = quad(&self.ok(0x30002, 3, &le![u64::from(id), 2u64]), 0);
+        self.adapter = quad(&self.ok(CREATE_ADAPTER, &le![u64::from(id), 2u64]), 0);
         let ip = u128::from(u32::from_be_bytes(IP));
-        self.ok(0x30004, 3, &le![self.adapter, 1u32, 1u32, ip]);
-        self.pd = quad(&self.ok(29, 0, &le![1u64]), 0);
+        self.ok(CONFIG_IP_ADDR, &le![self.adapter, 1u32, 1u32, ip]);
+        self.pd = quad(&self.ok(CREATE_PD, &le![1u64]), 0);
         self.buffer = self.allocate(BUFFER_SIZE);
         let reply = self.register(self.buffer, BUFFER_SIZE, 0xf).unwrap();
         (self.lkey, self.rkey) = (word(&reply, 2), word(&reply, 3));
@@ -255,7 +294,7 @@ impl Guest {
         self.reply()
     }
 
-    pub fn send(&mut self, code: u32, device: u32, body: &[u8]) -> Option<Vec<u8>> {
+    pub fn send(&mut self, (code, device): Opcode, body: &[u8]) -> Option<Vec<u8>> {
         let device = device | u32::from(device != 0) << 16;
         let size = 40 + body.len() as u32;
         let header = le![
@@ -267,8 +306,8 @@ impl Guest {
     }
 
     /// The body of the reply, or its status.
-    pub fn command(&mut self, code: u32, device: u32, body: &[u8]) -> Result<Vec<u8>, u32> {
-        let reply = self.send(code, device, body).expect("a reply");
+    pub fn command(&mut self, opcode: Opcode, body: &[u8]) -> Result<Vec<u8>, u32> {
+        let reply = self.send(opcode, body).expect("a reply");
         match word(&reply, 6) {
             0 => Ok(reply[32..].to_vec()),
             status => Err(status),
@@ -276,15 +315,15 @@ impl Guest {
     }
 
     #[track_caller]
-    pub fn ok(&mut self, code: u32, device: u32, body: &[u8]) -> Vec<u8> {
-        self.command(code, device, body).unwrap()
+    pub fn ok(&mut self, opcode: Opcode, body: &[u8]) -> Vec<u8> {
+        self.command(opcode, body).unwrap()
     }
 
     pub fn region(&mut self, address: u64, size: u64) -> u64 {
         let count = (size / PAGE) as u32;
         let mut body = le![size, 0u64, count, count];
         body.extend((0..size / PAGE).flat_map(|page| le![address + page * PAGE]));
-        quad(&self.ok(25, 0, &body), 0)
+        quad(&self.ok(CREATE_DMA_REGION, &body), 0)
     }
 
     /// A new page, and its region.
@@ -295,12 +334,15 @@ impl Guest {
 
     pub fn register(&mut self, address: u64, size: u64, access: u64) -> Result<Vec<u8>, u32> {
         let region = self.region(address, size);
-        self.command(31, 0, &le![self.pd, 2u64, region, address, access, 0u64])
+        self.command(
+            CREATE_MR,
+            &le![self.pd, 2u64, region, address, access, 0u64],
+        )
     }
 
     pub fn cq(&mut self) -> Ring {
         let (ring, region) = self.ring();
-        let reply = self.ok(0x30008, 3, &le![self.adapter, region, self.eq.id, DOORBELL]);
+        let reply = self.ok(CREATE_CQ, &le![self.adapter, region, self.eq.id, DOORBELL]);
         Ring {
             id: word(&reply, 2),
             handle: quad(&reply, 0),
@@ -310,13 +352,13 @@ impl Guest {
     }
 
     /// `slots` places the SQ, the RQ and the read queue among the command's `count` regions.
-    fn qp(&mut self, code: u32, count: usize, slots: [usize; 3], rest: &[u8]) -> Qp {
+    fn qp(&mut self, opcode: Opcode, count: usize, slots: [usize; 3], rest: &[u8]) -> Qp {
         let cq = self.cq();
         let rings: Vec<_> = (0..count).map(|_| self.ring()).collect();
         let mut body = le![self.adapter, self.pd, cq.handle, cq.handle];
         body.extend(rings.iter().flat_map(|(_, region)| le![region]));
         body.extend(rest);
-        let reply = self.ok(code, 3, &body);
+        let reply = self.ok(opcode, &body);
         let [sq, rq, reads] = [0, 1, 2].map(|role| Queue {
             id: word(&reply, 2 + slots[role]),
             ring: rings[slots[role]].0,
@@ -337,7 +379,7 @@ impl Guest {
     pub fn rc_qp(&mut self, units: u32) -> Qp {
         let flags: u64 = if units == 0 { 0 } else { 8 };
         self.qp(
-            0x3000a,
+            CREATE_RC_QP,
             5,
             [0, 4, 3],
             &le![0u128, flags, DOORBELL, 0u128, units],
@@ -345,11 +387,16 @@ impl Guest {
     }
 
     pub fn uc_qp(&mut self) -> Qp {
-        self.qp(0x30020, 3, [0, 1, 1], &le![0u64, DOORBELL, 0u128, 0u32])
+        self.qp(
+            CREATE_UC_QP,
+            3,
+            [0, 1, 1],
+            &le![0u64, DOORBELL, 0u128, 0u32],
+        )
     }
 
     pub fn ud_qp(&mut self) -> Qp {
-        let qp = self.qp(0x30006, 2, [0, 1, 1], &le![4u32, DOORBELL, 0u128]);
+        let qp = self.qp(CREATE_UD_QP, 2, [0, 1, 1], &le![4u32, DOORBELL, 0u128]);
         self.start(&qp, 0);
         qp
     }
@@ -372,7 +419,7 @@ impl Guest {
             6u32,
             0x40eu64
         ]);
-        self.command(0x3000d, 3, &body)
+        self.command(SET_QP_STATE, &body)
     }
 
     pub fn start(&mut self, qp: &Qp, peer: u32) {
@@ -437,12 +484,12 @@ impl Guest {
 
     /// A queue of the netdev on `port`, and its CQ, whose handle is the object's.
     pub fn ethernet_queue(&mut self, port: u64, receive: bool) -> (Queue, Ring) {
-        let vport = quad(&self.ok(0x20008, 2, &le![port as u32]), 3);
-        self.ok(0x20003, 2, &le![vport, 2u32, 2u32]);
+        let vport = quad(&self.ok(QUERY_VPORT_CONFIG, &le![port as u32]), 3);
+        self.ok(CONFIG_VPORT_TX, &le![vport, 2u32, 2u32]);
         let ((ring, wq), (cq_ring, cq)) = (self.ring(), self.ring());
         let kind = 1 + u64::from(receive);
         let body = le![vport, kind, wq, cq, 4096u32, 4096u32, 0u32, 0xffffu32, 0u64];
-        let reply = self.ok(0x20004, 2, &body);
+        let reply = self.ok(CREATE_WQ_OBJ, &body);
         let doorbell = 2 * PAGE + 0x400 * u64::from(receive);
         let queue = Queue {
             id: word(&reply, 0),
@@ -463,7 +510,7 @@ impl Guest {
 
     /// Enables receiving, spread over the WQ objects in `table`.
     pub fn steer(&mut self, port: u32, key: &[u8], table: &[u64]) {
-        let vport = quad(&self.ok(0x20008, 2, &le![port]), 3);
+        let vport = quad(&self.ok(QUERY_VPORT_CONFIG, &le![port]), 3);
         let mut body = le![
             vport,
             table.len() as u16,
@@ -476,7 +523,7 @@ impl Guest {
         body.extend(key);
         body.extend([0; 8]);
         body.extend(table.iter().flat_map(|handle| le![handle]));
-        self.ok(0x20007, 2, &body);
+        self.ok(CONFIG_VPORT_RX, &body);
     }
 }
 

@@ -40,36 +40,39 @@ pub fn commands(input: &[u8]) {
     let (uc, ud) = (guest.uc_qp(), guest.ud_qp());
     let (_, wq) = guest.ethernet_queue(0, true);
     guest.steer(0, &[1; 40], &[wq.handle; 4]);
-    let memory = quad(&guest.ok(96, 0, &le![64u128]), 0);
+    let memory = quad(&guest.ok(ALLOC_DM, &le![64u128]), 0);
     let mr = quad(
-        &guest.ok(31, 0, &le![guest.pd, 5u64, memory, 0u64, 15u64, 64u64]),
+        &guest.ok(CREATE_MR, &le![guest.pd, 5u64, memory, 0u64, 15u64, 64u64]),
         0,
     );
-    let doorbell = word(&guest.ok(22, 0, &le![27u32, 1u32, 1u64]), 0);
+    let doorbell = word(
+        &guest.ok(ALLOCATE_RESOURCE_RANGE, &le![27u32, 1u32, 1u64]),
+        0,
+    );
     // These are only kept as templates.
     guest.ask("fault command=any action=drop count=all");
-    for (code, device, body) in [
-        (10, 3, le![guest.eq.id]),
-        (13, 3, le![4u32, guest.eq.id, 1u32]),
-        (24, 0, le![27u32, 1u32, doorbell]),
-        (25, 0, le![2 * PAGE, 0u64, 2u32, 1u32, PAGE]),
-        (26, 0, le![mr + 1, 1u64, PAGE]),
-        (27, 0, le![mr + 1]),
-        (30, 0, le![guest.pd]),
-        (31, 0, le![guest.pd, 4u64, mr + 1, 15u64, 0u128]),
-        (32, 0, le![mr]),
-        (97, 0, le![memory]),
-        (0x20005, 2, le![2u64, wq.handle]),
-        (0x20006, 2, le![wq.handle]),
-        (0x30003, 3, le![guest.adapter]),
-        (0x30007, 3, le![guest.adapter, ud.handle]),
-        (0x30008, 3, le![guest.adapter, mr + 1, guest.eq.id, 3u32]),
-        (0x30009, 3, le![guest.adapter, uc.cq.handle]),
-        (0x3000b, 3, le![guest.adapter, qp.handle]),
-        (0x3000b, 3, le![guest.adapter, uc.handle]),
-        (0x30022, 3, le![guest.adapter]),
+    for (opcode, body) in [
+        (GENERATE_TEST_EQE, le![guest.eq.id]),
+        (DISABLE_QUEUE, le![4u32, guest.eq.id, 1u32]),
+        (DESTROY_RESOURCE_RANGE, le![27u32, 1u32, doorbell]),
+        (CREATE_DMA_REGION, le![2 * PAGE, 0u64, 2u32, 1u32, PAGE]),
+        (DMA_REGION_ADD_PAGES, le![mr + 1, 1u64, PAGE]),
+        (DESTROY_DMA_REGION, le![mr + 1]),
+        (DESTROY_PD, le![guest.pd]),
+        (CREATE_MR, le![guest.pd, 4u64, mr + 1, 15u64, 0u128]),
+        (DESTROY_MR, le![mr]),
+        (DESTROY_DM, le![memory]),
+        (DESTROY_WQ_OBJ, le![2u64, wq.handle]),
+        (FENCE_RQ, le![wq.handle]),
+        (DESTROY_ADAPTER, le![guest.adapter]),
+        (DESTROY_UD_QP, le![guest.adapter, ud.handle]),
+        (CREATE_CQ, le![guest.adapter, mr + 1, guest.eq.id, 3u32]),
+        (DESTROY_CQ, le![guest.adapter, uc.cq.handle]),
+        (DESTROY_QP, le![guest.adapter, qp.handle]),
+        (DESTROY_QP, le![guest.adapter, uc.handle]),
+        (QUERY_VF_COUNTERS, le![guest.adapter]),
     ] {
-        guest.send(code, device, &body);
+        guest.send(opcode, &body);
     }
     guest.ask("clear");
 

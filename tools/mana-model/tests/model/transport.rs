@@ -211,13 +211,16 @@ fn a_fixed_size_wqe_must_be_padded_to_its_size() {
 #[test]
 fn device_memory_is_zero_based() {
     let (mut guest, mut a, _) = rc_pair();
-    let block = quad(&guest.ok(96, 0, &le![1024u128]), 0);
-    let mr = guest.ok(31, 0, &le![guest.pd, 5u64, block, 24u64, 15u64, 1000u64]);
+    let block = quad(&guest.ok(ALLOC_DM, &le![1024u128]), 0);
+    let mr = guest.ok(
+        CREATE_MR,
+        &le![guest.pd, 5u64, block, 24u64, 15u64, 1000u64],
+    );
     let data = fill(&guest, 0, 1000, 2);
     guest.post_send(&mut a, READ, &[(0, word(&mr, 2), 1000)], 0);
     guest.post_send(&mut a, WRITE, &[(0, word(&mr, 2), 1000)], FAR);
     assert_eq!(guest.read(guest.buffer + FAR, 1000), data);
-    assert_eq!(guest.command(97, 0, &le![block]), Err(1));
+    assert_eq!(guest.command(DESTROY_DM, &le![block]), Err(1));
     assert_eq!(guest.findings(), ["busy"]);
 }
 
