@@ -6,6 +6,7 @@
 //! Memory has a fixed physical shape, so that the choice of page size is the same in every run.
 
 mod ethernet;
+mod kernel_client;
 mod record;
 mod roce;
 
@@ -28,14 +29,12 @@ fn main() -> Result<()> {
         queries(&recorder, &session)?;
         memory_objects(&recorder, &session)?;
         if kind == "roce" {
+            kernel_client::run(&recorder, &device)?;
             roce::run(&recorder, &session)?;
         } else {
             ethernet::run(&recorder, &session)?;
         }
-        recorder.with_result("close", || {
-            drop(session);
-            Ok(())
-        })?;
+        recorder.destroy("context", session)?;
         recorder.remove(&device)?;
     }
     Ok(())

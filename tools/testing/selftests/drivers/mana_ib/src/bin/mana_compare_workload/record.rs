@@ -82,6 +82,14 @@ impl Recorder {
             .context(name.to_owned())
     }
 
+    /// Records the end of an object that is destroyed by dropping it.
+    pub fn destroy<T>(&self, name: &str, object: T) -> Result<()> {
+        self.step(&format!("destroy {name}"), || {
+            drop(object);
+            Ok(())
+        })
+    }
+
     /// Records an action that changes the GID table, and waits for that itself.
     pub fn with_gids(&self, name: &str, action: impl FnOnce() -> Result<()>) -> Result<()> {
         let since = self.model.next_seq()?;

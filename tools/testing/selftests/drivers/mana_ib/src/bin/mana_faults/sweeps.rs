@@ -165,15 +165,10 @@ fn refuse(rig: &mut Rig, verb: &Verb, point: &Point) -> Result<()> {
 }
 
 fn time_outs(rig: &mut Rig, verb: &Verb) -> Result<()> {
-    let points = points(rig, verb)?;
-    for (index, point) in points.iter().enumerate() {
+    for point in points(rig, verb)? {
         let context = || format!("silent after {point:?}");
-        undisturbed(|| time_out(rig, verb, point)).with_context(context)?;
-        // A reset pauses for 10 s, so most cases establish the channel by binding again.
-        match verb.kind {
-            Kind::Close | Kind::Probe if index == 0 => rig.reset()?,
-            _ => rig.reestablish()?,
-        }
+        undisturbed(|| time_out(rig, verb, &point)).with_context(context)?;
+        rig.reset().with_context(context)?;
         rig.expect_level(&rig.start).with_context(context)?;
     }
     cycle(&mut *(verb.set_up)()?)
