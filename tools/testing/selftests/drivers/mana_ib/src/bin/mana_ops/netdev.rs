@@ -75,6 +75,16 @@ fn a08_probe_binds_the_upper_netdev_or_its_own() -> Result<()> {
     wait_for_gid(&device, BOND_ADDRESS, false)
 }
 
+/// Runs `command` so that any work which it queues in the kernel preempts it at once.
+fn run_behind_its_work(command: &str) -> Result<()> {
+    const WORKER_CPUS: &str = "/sys/devices/virtual/workqueue/cpumask";
+    let usual = system::read(WORKER_CPUS)?;
+    system::write(WORKER_CPUS, "1")?;
+    let result = run(&format!("taskset 1 chrt --idle 0 {command}"));
+    system::write(WORKER_CPUS, &usual)?;
+    result.map(drop)
+}
+
 fn a15_port_follows_the_upper_netdev() -> Result<()> {
     let _bond = add_bond()?;
     let device = Device::roce(0)?;
@@ -87,7 +97,8 @@ fn a15_port_follows_the_upper_netdev() -> Result<()> {
         enslave(&netdev)?;
         assert_eq!(bound_netdev(&device)?, BOND);
         wait_for_gid(&device, BOND_ADDRESS, true)?;
-        run(&undo)?;
+        // The core updates the GIDs in a work item, which must find the port's new netdev.
+        run_behind_its_work(&undo)?;
         assert_eq!(bound_netdev(&device)?, netdev);
         wait_for_gid(&device, BOND_ADDRESS, false)?;
     }
