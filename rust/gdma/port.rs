@@ -251,6 +251,9 @@ impl Device {
         // SAFETY: The block holds only an integer and nullable pointers.
         let mut block: sys::notifier_block = unsafe { mem::zeroed() };
         block.notifier_call = Some(netdev_event);
+        // Ahead of the RDMA core's notifier. The work that it queues takes no RTNL lock, and leaves
+        // stale GIDs if it finds a port still bound to its old upper device.
+        block.priority = 1;
         let watch = Watch {
             block: Opaque::new(block),
             channel: self.channel.clone(),
