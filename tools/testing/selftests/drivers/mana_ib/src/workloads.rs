@@ -87,15 +87,20 @@ impl Workload {
     }
 }
 
-/// Every workload, in the order of the table.
-pub fn all() -> Vec<Workload> {
-    let groups = [
-        control::workloads(),
+/// Every workload, in the order of the table and in groups that take a few seconds.
+pub fn groups() -> [Vec<Workload>; 5] {
+    [
+        control::one_at_a_time(),
+        control::many_at_once(),
         regions::workloads(),
         kernel::workloads(),
         clients::workloads(),
-    ];
-    groups.into_iter().flatten().collect()
+    ]
+}
+
+/// Every workload, in the order of the table.
+pub fn all() -> Vec<Workload> {
+    groups().into_iter().flatten().collect()
 }
 
 /// What both adapters of the model have been asked.

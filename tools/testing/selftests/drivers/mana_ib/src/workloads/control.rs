@@ -14,15 +14,20 @@ use crate::{plan, Device, Session};
 
 const RSS_QUEUES: usize = 16;
 
-pub(super) fn workloads() -> Vec<Workload> {
-    let few = [baseline("create-100"), baseline("exit-100")];
-    let many = [case("create-1000", 1.0), case("exit-1000", 1.0)];
+pub(super) fn one_at_a_time() -> Vec<Workload> {
     vec![
         Workload::new(&[case("open-close", 1.0)], open_close),
         Workload::new(&[case("pd", 1.0)], pd),
         Workload::new(&[case("cq", 1.0)], cq),
         Workload::new(&[case("rc-qp", 1.0)], rc_qp),
         Workload::new(&[case("rss-16", 1.0)], rss),
+    ]
+}
+
+pub(super) fn many_at_once() -> Vec<Workload> {
+    let few = [baseline("create-100"), baseline("exit-100")];
+    let many = [case("create-1000", 1.0), case("exit-1000", 1.0)];
+    vec![
         Workload::new(&few, |meter| hold_and_exit(meter, 100)).slow(),
         Workload::new(&many, |meter| hold_and_exit(meter, 1000)).slow(),
     ]

@@ -24,16 +24,35 @@ fn load(driver: &str) -> Result<()> {
     Ok(())
 }
 
-fn select(text: &str) -> Result<Vec<Workload>> {
-    let (wanted, others): (Vec<_>, Vec<_>) = workloads::all()
-        .into_iter()
-        .partition(|workload| workload.cases.iter().any(|case| case.name.contains(text)));
-    if wanted.is_empty() {
-        let cases = others.iter().flat_map(|workload| &workload.cases);
+/// The groups of workloads, with only those that have a case whose name contains `text`.
+fn select(text: &str) -> Result<Vec<Vec<Workload>>> {
+    let mut groups = Vec::from(workloads::groups());
+    for group in &mut groups {
+        group.retain(|workload| workload.cases.iter().any(|case| case.name.contains(text)));
+    }
+    groups.retain(|group| !group.is_empty());
+    if groups.is_empty() {
+        let cases = workloads::all().into_iter().flat_map(|all| all.cases);
         let names = Vec::from_iter(cases.map(|case| case.name)).join(", ");
         bail!("no case's name contains \"{text}\"; the cases are {names}");
     }
-    Ok(wanted)
+    Ok(groups)
+}
+
+fn print_times(side: usize, workload: &Workload, text: &str) -> Result<()> {
+    let readings = workload.cases.iter().zip(workload.run(BUDGET)?);
+    for (case, reading) in readings.filter(|(case, _)| case.name.contains(text)) {
+        let time = json!({
+            "side": side,
+            "case": case.name,
+            "target": case.target,
+            "nanoseconds": reading.median().as_nanos() as u64,
+            "commands": reading.counts.commands,
+            "doorbells": reading.counts.doorbells,
+        });
+        println!("{}", json!({ "time": time }));
+    }
+    Ok(())
 }
 
 fn main() -> Result<()> {
@@ -44,36 +63,32 @@ fn main() -> Result<()> {
         _ => bail!(USAGE),
     };
     let rounds: usize = rounds.parse()?;
-    let workloads = select(text)?;
-    let mut sides = Vec::from_iter(drivers.split(',').enumerate());
+    let groups = select(text)?;
+    let sides = Vec::from_iter(drivers.split(',').enumerate());
 
+    let mut order = sides.clone();
     for round in 1..=rounds {
-        for &(side, driver) in &sides {
-            eprintln!("round {round} of {rounds}: {driver}");
-            load(driver)?;
-            for workload in &workloads {
-                let readings = workload.cases.iter().zip(workload.run(BUDGET)?);
-                for (case, reading) in readings.filter(|(case, _)| case.name.contains(text)) {
-                    let time = json!({
-                        "side": side,
-                        "case": case.name,
-                        "target": case.target,
-                        "nanoseconds": reading.median().as_nanos() as u64,
-                        "commands": reading.counts.commands,
-                        "doorbells": reading.counts.doorbells,
-                    });
-                    println!("{}", json!({ "time": time }));
-                }
-            }
-            if round == rounds && text.is_empty() && side < 2 {
-                for (name, bytes) in heap::survey()? {
-                    let memory = json!({ "side": side, "name": name, "bytes": bytes });
-                    println!("{}", json!({ "memory": memory }));
+        eprintln!("round {round} of {rounds}");
+        // A machine's speed drifts within seconds, so the drivers swap after each group.
+        for group in &groups {
+            for &(side, driver) in &order {
+                load(driver)?;
+                for workload in group {
+                    print_times(side, workload, text)?;
                 }
             }
         }
-        // No driver always goes first, so a drift in the machine's speed favours none.
-        sides.rotate_left(1);
+        // No driver always goes first, so the remaining drift favours none.
+        order.rotate_left(1);
+    }
+    if text.is_empty() {
+        for &(side, driver) in sides.iter().take(2) {
+            load(driver)?;
+            for (name, bytes) in heap::survey()? {
+                let memory = json!({ "side": side, "name": name, "bytes": bytes });
+                println!("{}", json!({ "memory": memory }));
+            }
+        }
     }
     Ok(())
 }
