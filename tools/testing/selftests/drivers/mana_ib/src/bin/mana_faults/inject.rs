@@ -12,11 +12,17 @@ use mana_selftests::{skip, system, Context, Result};
 const DEBUGFS: &str = "/sys/kernel/debug";
 const INJECTORS: [&str; 3] = ["failslab", "fail_page_alloc", "fail_usercopy"];
 /// Enough frames to see the driver from an allocator that it calls through one or two helpers.
-const NEAR_FRAMES: u32 = 7;
+const NEAR_FRAMES: u64 = 7;
+/// The most that the kernel looks at.
+const ALL_FRAMES: u64 = 32;
+/// During a probe this fills the core's table of user verbs, with hundreds of allocations that are
+/// all alike and that the driver never hears of.
+const VERB_TABLE_BUILDER: &str = "uverbs_alloc_api";
 
 /// Which of the thread's allocations and copies count.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
+    /// All but those of [`VERB_TABLE_BUILDER`].
     All,
     /// Those that the driver makes itself or through a helper, not those deep in the core.
     Driver,
@@ -37,16 +43,23 @@ impl FailNth {
         set("fail_page_alloc/ignore-gfp-wait", "N")?;
         set("fail_page_alloc/ignore-gfp-highmem", "N")?;
         set("fail_page_alloc/min-order", "0")?;
-        let callers = match reach {
-            Reach::All => 0..u64::MAX,
-            Reach::Driver => driver_text()?,
+        let symbols = system::read("/proc/kallsyms")?;
+        let (frames, callers, spared) = match reach {
+            Reach::All => (
+                ALL_FRAMES,
+                0..u64::MAX,
+                text_of(&symbols, VERB_TABLE_BUILDER)?,
+            ),
+            Reach::Driver => (NEAR_FRAMES, driver_text(&symbols)?, 0..0),
         };
         for injector in INJECTORS {
             let set = |file, value: u64| set(&format!("{injector}/{file}"), &value.to_string());
             set("verbose", 0)?;
-            set("stacktrace-depth", NEAR_FRAMES.into())?;
+            set("stacktrace-depth", frames)?;
             set("require-start", callers.start)?;
             set("require-end", callers.end)?;
+            set("reject-start", spared.start)?;
+            set("reject-end", spared.end)?;
         }
         Ok(Self(file))
     }
@@ -63,17 +76,28 @@ impl FailNth {
     }
 }
 
+/// The address of a function, from its line in `/proc/kallsyms`.
+fn function_address(line: &str) -> Option<u64> {
+    let (address, rest) = line.split_once(' ')?;
+    u64::from_str_radix(address, 16)
+        .ok()
+        .filter(|_| rest.starts_with(['t', 'T']))
+}
+
+/// The addresses of one function's code.
+fn text_of(symbols: &str, name: &str) -> Result<Range<u64>> {
+    let is_named = |line: &&str| line.split_whitespace().nth(2) == Some(name);
+    let start = symbols.lines().find(is_named).and_then(function_address);
+    let start = start.with_context(|| format!("the kernel has no {name}"))?;
+    let addresses = symbols.lines().filter_map(function_address);
+    let end = addresses.filter(|&address| address > start).min();
+    Ok(start..end.context("kallsyms")?)
+}
+
 /// The addresses of the driver's code.
-fn driver_text() -> Result<Range<u64>> {
-    let symbols = system::read("/proc/kallsyms")?;
+fn driver_text(symbols: &str) -> Result<Range<u64>> {
     let ours = symbols.lines().filter(|line| line.ends_with("[mana_ib]"));
-    let functions = ours.filter_map(|line| match line.split_at_checked(16)? {
-        (address, rest) if rest.to_lowercase().starts_with(" t ") => {
-            u64::from_str_radix(address, 16).ok()
-        }
-        _ => None,
-    });
-    let functions: Vec<u64> = functions.collect();
+    let functions: Vec<u64> = ours.filter_map(function_address).collect();
     let (Some(&first), Some(&last)) = (functions.iter().min(), functions.iter().max()) else {
         skip!("the driver is not a module");
     };
