@@ -118,7 +118,8 @@ impl Links {
 
 impl gdma::PortWatcher for ManaIb {
     fn port_changed(&self, port: &Port<'_>) {
-        if let Err(error) = self.links.follow(port) {
+        // After a failed probe the core's device goes before this watcher does.
+        if let Some(error) = self.links.follow(port).err().filter(|&e| e != ENODEV) {
             let number = port.number();
             dev_err!(
                 self.gdma.parent(),
