@@ -43,6 +43,9 @@ pub fn in_peer_namespace<T: Send>(action: impl FnOnce() -> Result<T> + Send) -> 
 
 /// The name of an adapter's netdev for a port (from 1), in whichever namespace it is.
 pub fn netdev(adapter: u32, port: u8) -> Result<String> {
+    if beside(adapter).is_empty() {
+        return Device::ethernet(adapter)?.netdev(port);
+    }
     let function = crate::device::pci_functions()
         .into_iter()
         .nth(adapter as usize);

@@ -34,9 +34,7 @@ fn under_traffic(
     Rig::run(Network::Up, |rig| {
         DpdkTraffic::introduce()?;
         let once = |rig: &mut Rig| {
-            let mut dpdk = DpdkTraffic::start()?;
-            let mut rc = RcTraffic::start()?;
-            dpdk.await_echo()?;
+            let (mut dpdk, mut rc) = DpdkTraffic::start(RcTraffic::start)?;
             rc.expect_flowing()?;
             round(rig, rc, &mut dpdk)?;
             dpdk.finish()?;
@@ -69,8 +67,7 @@ fn churn_kill() -> Result<()> {
 fn churn_suspend() -> Result<()> {
     Rig::run(Network::Up, |rig| {
         DpdkTraffic::introduce()?;
-        let dpdk = DpdkTraffic::start()?;
-        dpdk.await_echo()?;
+        let (dpdk, ()) = DpdkTraffic::start(|| Ok(()))?;
         let with_dpdk = rig.level()?;
         let once = || {
             let rc = RcTraffic::start()?;
@@ -90,12 +87,13 @@ fn churn_suspend() -> Result<()> {
 }
 
 fn churn_rebind() -> Result<()> {
-    under_traffic(rounds()?, |rig, rc, _| {
+    under_traffic(rounds()?, |rig, rc, dpdk| {
         let mut bindings = [
             Binding::new(0, "mana.rdma.")?,
             Binding::new(0, "mana.eth.")?,
         ];
         bindings.iter_mut().try_for_each(Subject::undo)?;
+        dpdk.kill();
         rc.expect_device_fatal()?;
         excuse_late_doorbells(rig)?;
         Ok(bindings.iter_mut().try_for_each(|each| each.apply(None))?)
@@ -103,8 +101,9 @@ fn churn_rebind() -> Result<()> {
 }
 
 fn churn_reload() -> Result<()> {
-    under_traffic(rounds()?, |rig, rc, _| {
+    under_traffic(rounds()?, |rig, rc, dpdk| {
         system::run("rmmod mana_ib")?;
+        dpdk.kill();
         rc.expect_device_fatal()?;
         excuse_late_doorbells(rig)?;
         system::run("modprobe mana_ib").map(drop)

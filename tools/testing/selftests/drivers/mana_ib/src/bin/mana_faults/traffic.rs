@@ -214,19 +214,25 @@ impl DpdkTraffic {
         Ok(())
     }
 
-    pub fn start() -> Result<Self> {
+    /// Returns once a datagram has gone there and back.
+    ///
+    /// Forwarding keeps a CPU spinning, so whatever else must start does so in `meanwhile`.
+    pub fn start<T>(meanwhile: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
         let socket = in_peer_namespace(|| Ok(UdpSocket::bind("192.0.2.2:0")?))?;
         let mut testpmd = Testpmd::start(&Device::ethernet(0)?, 2, 1, "--forward-mode=5tswap")?;
+        let started = meanwhile()?;
         testpmd.ask("start")?;
 
         let (echoes, stop) = (Arc::default(), Arc::default());
         let shared = (Arc::clone(&echoes), Arc::clone(&stop));
-        Ok(Self {
+        let traffic = Self {
             testpmd: Some(testpmd),
             echoes,
             stop,
             sender: std::thread::spawn(move || send_datagrams(&socket, &shared.0, &shared.1)),
-        })
+        };
+        traffic.await_echo()?;
+        Ok((traffic, started))
     }
 
     /// Waits until another datagram has come back, or one has come back changed.
