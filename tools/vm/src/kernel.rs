@@ -38,7 +38,7 @@ impl Kernel {
             Self::Stock => prepare_stock(workspace),
             Self::Debug => {
                 let config = [BASE_CONFIG, DEBUG_CONFIG].concat();
-                let title = "Building the debug kernel (20 minutes on two cores)";
+                let title = "Building the debug kernel (10 to 25 minutes on two cores)";
                 Tree::build(workspace, "debug", &["LLVM=1"], &config, |tree| {
                     tree.install(title)
                 })
