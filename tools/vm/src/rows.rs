@@ -21,6 +21,8 @@ const KSELFTEST_SKIP: i32 = 4;
 const POSTPONED: i32 = 99;
 /// The status of a command that `timeout` had to kill.
 const KILLED: i32 = 137;
+/// What a selftest says when it gives up on a test.
+const TIMED_OUT: &str = "^# timed out after";
 
 /// A test named after a row.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,8 +64,11 @@ fn command(test: &Test) -> String {
     let Test { name, program } = test;
     format!(
         "[ ! -e /run/unfit ] || exit {POSTPONED}
-         timeout -s KILL 900 {program} {name}
+         timeout -s KILL 900 {program} {name} > /tmp/said
          status=$?
+         cat /tmp/said
+         # Its tasks may be stuck for good.
+         grep -q '{TIMED_OUT}' /tmp/said && : > /run/unfit && exit {KILLED}
          timeout -s KILL 120 mana_faults adapter_ends_as_it_booted > /dev/null || : > /run/unfit
          # Many warnings come only once in a boot.
          (( $(< /proc/sys/kernel/tainted) & {TAINT_WARN} )) && : > /run/unfit
@@ -77,7 +82,9 @@ fn verdict(run: &Run, index: usize, test: &Test) -> Result<Option<Verdict>> {
     let is_ours = |name: &String| name.starts_with(&test.name);
     let mut reports = reports
         .iter()
-        .filter(|report| report.test.iter().any(is_ours));
+        .filter(|report| report.test.iter().any(is_ours))
+        // A hung task shows in the status.
+        .filter(|report| !report.headline.starts_with("INFO: task"));
     let is_warning = |report: &console::Report| report.headline.starts_with("WARNING");
     let has_begun = index == 0
         || run.commands[index - 1]
