@@ -8,6 +8,17 @@ use super::Process;
 use crate::{system, Device};
 
 const PROMPT: &str = "testpmd> ";
+/// How each line starts that the forwarding thread prints about a packet.
+const DUMP_STARTS: [&str; 3] = ["port 0/queue ", "  src=", "  ol_flags:"];
+
+/// Removes those lines, which can land between any two letters of the prompt.
+fn without_dumps(output: &str) -> String {
+    let before_dump = |line: &str| {
+        let start = DUMP_STARTS.iter().filter_map(|text| line.find(text)).min();
+        line[..start.unwrap_or(line.len())].to_owned()
+    };
+    output.split_inclusive('\n').map(before_dump).collect()
+}
 
 /// A running `dpdk-testpmd`. It spins on a CPU only between the commands `start` and `stop`.
 #[derive(Debug)]
@@ -52,9 +63,10 @@ impl Testpmd {
     pub fn ask(&mut self, command: &str) -> Result<String> {
         let start = self.process.output().len();
         self.process.type_line(command)?;
-        let answered = |p: &Process| Ok(p.output()[start..].contains(PROMPT));
+        let answer = |process: &Process| without_dumps(&process.output()[start..]);
+        let answered = |process: &Process| Ok(answer(process).contains(PROMPT));
         self.process.wait_until(command, answered)?;
-        Ok(self.process.output().split_off(start))
+        Ok(answer(&self.process))
     }
 
     /// A counter of `show port xstats`, such as `rx_good_packets`.
@@ -69,5 +81,15 @@ impl Testpmd {
     pub fn quit(mut self) -> Result<()> {
         self.process.type_line("quit")?;
         self.process.finish().map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_prompt_is_found_among_packet_dumps() {
+        let output = "done\ntes  src=02:4D - x\n  ol_flags: A \n\
+                      tport 0/queue 2: received 16 packets\npmd>   src=02:4D - y\n";
+        assert_eq!(super::without_dumps(output), "done\ntestpmd> ");
     }
 }
