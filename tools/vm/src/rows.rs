@@ -80,22 +80,22 @@ fn command(test: &Test) -> String {
 fn verdict(run: &Run, index: usize, test: &Test) -> Result<Option<Verdict>> {
     let reports = console::unexpected_reports(&run.console()?);
     let is_ours = |name: &String| name.starts_with(&test.name);
-    let mut reports = reports
+    let (hung_tasks, reports): (Vec<_>, Vec<_>) = reports
         .iter()
         .filter(|report| report.test.iter().any(is_ours))
-        // A hung task shows in the status.
-        .filter(|report| !report.headline.starts_with("INFO: task"));
+        .partition(|report| report.headline.starts_with("INFO: task"));
     let is_warning = |report: &console::Report| report.headline.starts_with("WARNING");
     let has_begun = index == 0
         || run.commands[index - 1]
             .status
             .is_some_and(|s| s != POSTPONED);
     Ok(match run.commands[index].status {
-        _ if !reports.clone().all(is_warning) => Some(Verdict::Crashes),
+        _ if !reports.iter().copied().all(is_warning) => Some(Verdict::Crashes),
+        _ if !hung_tasks.is_empty() => Some(Verdict::Hangs),
         None if has_begun => Some(Verdict::Hangs),
         None | Some(POSTPONED) => None,
         Some(KILLED) => Some(Verdict::Hangs),
-        _ if reports.next().is_some() => Some(Verdict::Warns),
+        _ if !reports.is_empty() => Some(Verdict::Warns),
         Some(0) => Some(Verdict::Passes),
         Some(KSELFTEST_SKIP) => Some(Verdict::Skipped),
         Some(_) => Some(Verdict::Fails),
