@@ -18,6 +18,15 @@ const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const OTHER_HARDWARE: [&str; 3] = ["test_mlx5_", "test_efa", "test_cuda_"];
 /// Fewer passes than this on the C driver mean that the comparison proves nothing.
 const LEAST_PASSES: usize = 30;
+/// A module that the suite loads with its tests, to give both drivers the same requests.
+///
+/// The tests draw their arguments at random, and some draws decide the outcome: the provider
+/// refuses `ibv_create_qp_ex` whenever the mask names creation flags.
+const SEED_EACH_TEST: &str = "\
+import random, unittest
+run = unittest.TestCase.run
+unittest.TestCase.run = lambda test, result: random.seed(test.id()) or run(test, result)
+";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Outcome {
@@ -96,6 +105,7 @@ fn whatever_passes_on_the_c_driver_passes() -> Result<()> {
         }
     }
     system::run(&format!("gunzip -r {directory}"))?;
+    std::fs::write(format!("{directory}/test_seeds.py"), SEED_EACH_TEST)?;
 
     let (reference, _) = run_suite(&directory, "c")?;
     let (ours, output) = run_suite(&directory, "rust")?;
