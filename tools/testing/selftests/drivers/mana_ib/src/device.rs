@@ -115,6 +115,20 @@ impl Device {
         system::list(&table).into_iter().filter_map(entry).collect()
     }
 
+    /// Whether port 1's GID table has `address`.
+    pub fn lists_gid(&self, address: &str) -> bool {
+        self.gids(1).iter().any(|gid| gid.1.to_string() == address)
+    }
+
+    /// Waits until port 1's GID table and the model both do, or do not, have `address`.
+    pub fn wait_for_gid(&self, address: &str, present: bool) -> Result<()> {
+        let model = self.model()?;
+        system::wait_for(&format!("GID {address} to be present: {present}"), || {
+            let known = model.objects("gids")?.contains(&address.into());
+            Ok(self.lists_gid(address) == present && known == present)
+        })
+    }
+
     /// The index and address of port 1's first IPv4 GID, or of its first global IPv6 one.
     pub fn gid(&self, ipv4: bool) -> Result<(u8, IpAddr)> {
         let fits = |(_, address): &(u8, IpAddr)| match address {

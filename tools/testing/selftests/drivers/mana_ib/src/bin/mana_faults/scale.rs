@@ -97,6 +97,8 @@ fn limit_of_the_device_is_a_clean_refusal() -> Result<()> {
         (subjects::cq, "max_cq", "cq"),
         (subjects::rc_qp, "max_qp", "qp"),
         (subjects::uc_qp, "max_qp", "qp"),
+        (subjects::raw_qp, "max_qp", "wq"),
+        (subjects::rss_qp, "max_qp", "wq"),
     ];
     Rig::run(Network::Down, |rig| {
         for (set_up, limit, kind) in cases {

@@ -2,6 +2,8 @@
 
 //! Fails each command, allocation and user copy of each verb and of probe, in turn.
 
+mod gids;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -31,6 +33,7 @@ pub fn tests() -> Vec<Test> {
             tests.push(Test::new(format!("sweep_{what}_of_{}", verb.name), body).timeout(3600));
         }
     }
+    tests.extend(gids::tests());
     tests.push(Test::new("sweep_ends_with_no_leak", no_leak).timeout(1200));
     tests
 }

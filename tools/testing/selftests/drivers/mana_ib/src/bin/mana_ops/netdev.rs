@@ -13,7 +13,7 @@ use mana_selftests::ktap::Test;
 use mana_selftests::system::{self, run, Undo, PATIENCE};
 use mana_selftests::{ensure, stock, tests, Context, Device, Result, Value};
 
-use crate::port::{expect_events_of_the_wire, wait_for_gid};
+use crate::port::expect_events_of_the_wire;
 use crate::rig::{self, hex, model};
 
 const BOND: &str = "mana_bond";
@@ -66,13 +66,13 @@ fn a08_probe_binds_the_upper_netdev_or_its_own() -> Result<()> {
     let (result, trace) = model()?.watch(|| device.rebind(|| enslave(&netdev)))?;
     result?;
     assert_eq!(bound_netdev(&device)?, BOND);
-    wait_for_gid(&device, BOND_ADDRESS, true)?;
+    device.wait_for_gid(BOND_ADDRESS, true)?;
     let mac = hex(rig::mac_of(&netdev)?.into_iter().rev());
     assert_eq!(trace.named("config_mac_addr")[0].0["request"]["mac"], mac);
 
     device.rebind(|| release(&netdev))?;
     assert_eq!(bound_netdev(&device)?, netdev);
-    wait_for_gid(&device, BOND_ADDRESS, false)
+    device.wait_for_gid(BOND_ADDRESS, false)
 }
 
 /// Runs `command` so that any work which it queues in the kernel preempts it at once.
@@ -96,14 +96,14 @@ fn a15_port_follows_the_upper_netdev() -> Result<()> {
     ] {
         enslave(&netdev)?;
         assert_eq!(bound_netdev(&device)?, BOND);
-        wait_for_gid(&device, BOND_ADDRESS, true)?;
+        device.wait_for_gid(BOND_ADDRESS, true)?;
         // The core updates the GIDs in a work item, which must find the port's new netdev.
         run_behind_its_work(&undo)?;
         assert_eq!(bound_netdev(&device)?, netdev);
-        wait_for_gid(&device, BOND_ADDRESS, false)?;
+        device.wait_for_gid(BOND_ADDRESS, false)?;
     }
     run(&format!("ip link set {netdev} up"))?;
-    wait_for_gid(&device, "192.0.2.1", true)
+    device.wait_for_gid("192.0.2.1", true)
 }
 
 /// A socket that sees the IPv4 packets which reach the peer's netdev.
@@ -153,7 +153,7 @@ fn b31_events_agree_with_the_port_under_a_bond() -> Result<()> {
     let _bond = add_bond()?;
     let device = Device::roce(0)?;
     enslave(&device.netdev(1)?)?;
-    wait_for_gid(&device, BOND_ADDRESS, true)?;
+    device.wait_for_gid(BOND_ADDRESS, true)?;
     expect_events_of_the_wire()
 }
 

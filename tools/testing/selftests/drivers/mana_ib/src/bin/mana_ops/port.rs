@@ -77,19 +77,6 @@ fn only_roce_ports_have_gids() -> Result<()> {
     Ok(())
 }
 
-/// Waits until the first port's GID table and the device both do, or do not, have `address`.
-pub fn wait_for_gid(device: &Device, address: &str, present: bool) -> Result<()> {
-    let model = device.model()?;
-    system::wait_for(&format!("GID {address} to be present: {present}"), || {
-        let listed = device
-            .gids(1)
-            .iter()
-            .any(|gid| gid.1.to_string() == address);
-        let known = model.objects("gids")?.contains(&address.into());
-        Ok(listed == present && known == present)
-    })
-}
-
 fn gids_follow_the_addresses() -> Result<()> {
     let device = Device::roce(0)?;
     // Skips on real hardware before an address is added.
@@ -97,9 +84,9 @@ fn gids_follow_the_addresses() -> Result<()> {
     let netdev = device.netdev(1)?;
     for (address, options) in [("198.51.100.7", ""), ("2001:db8:7::7", "nodad")] {
         run(&format!("ip address add {address} dev {netdev} {options}"))?;
-        wait_for_gid(&device, address, true)?;
+        device.wait_for_gid(address, true)?;
         run(&format!("ip address flush to {address} dev {netdev}"))?;
-        wait_for_gid(&device, address, false)?;
+        device.wait_for_gid(address, false)?;
     }
     Ok(())
 }
@@ -118,8 +105,8 @@ fn gid_that_the_device_refuses_is_not_listed() -> Result<()> {
     model.clear()?;
     // The core handles addresses in order, so the first has been dealt with once this is listed.
     run(&format!("ip address add 198.51.100.9 dev {netdev}"))?;
-    wait_for_gid(&device, "198.51.100.9", true)?;
-    wait_for_gid(&device, "198.51.100.8", false)
+    device.wait_for_gid("198.51.100.9", true)?;
+    device.wait_for_gid("198.51.100.8", false)
 }
 
 fn second_roce_port_has_its_own_path_and_no_cm() -> Result<()> {
