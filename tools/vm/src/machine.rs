@@ -24,9 +24,10 @@ const AFTER_OOPS: Duration = Duration::from_secs(30);
 /// The PCI slot of adapter 0.
 const FIRST_SLOT: usize = 0x10;
 
+/// The log is enlarged because a test reads it when it ends, and the longest logs nearly 1 MiB.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 printk.devkmsg=on panic=-1 \
-    root=root rootfstype=virtiofs init=/opt/mana/bin/mana-init no_timer_check tsc=reliable \
-    mitigations=off nosoftlockup kasan_multi_shot rcupdate.rcu_cpu_stall_timeout=300";
+    log_buf_len=4M root=root rootfstype=virtiofs init=/opt/mana/bin/mana-init no_timer_check \
+    tsc=reliable mitigations=off nosoftlockup kasan_multi_shot rcupdate.rcu_cpu_stall_timeout=300";
 
 pub struct Machine<'a> {
     pub guest: &'a Guest,

@@ -6,7 +6,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
-use anyhow::{ensure, Context, Result};
+use anyhow::{bail, ensure, Context, Result};
 
 use crate::system;
 
@@ -88,6 +88,9 @@ impl Log {
         loop {
             let length = match self.0.read(&mut record) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(messages),
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                    bail!("the kernel log has overflowed; boot with a larger log_buf_len")
+                }
                 other => other.context("reading the kernel log")?,
             };
             let record = String::from_utf8_lossy(&record[..length]);
