@@ -2,7 +2,7 @@
 
 //! Stock programs, with the client on the first adapter and the server on the second.
 
-use std::time::Duration;
+use std::time::{Duration, TryFromFloatSecsError};
 
 use anyhow::{Context, Result};
 
@@ -12,6 +12,7 @@ use crate::system;
 
 const CONNECTIONS: u32 = 32;
 const WRITE_BYTES: u32 = 65536;
+const ATTEMPTS: u32 = 5;
 
 pub(super) fn workloads() -> Vec<Workload> {
     let mut workloads = vec![
@@ -57,19 +58,29 @@ fn perftest(program: &str, column: usize) -> Result<f64> {
     value.with_context(|| format!("no result in {output}"))
 }
 
+/// Records the seconds that `measure` works out from perftest's result.
+///
+/// perftest times the CPU's clock first. If a busy host upsets that, it reports an infinite time.
+fn record_seconds(meter: &mut Meter, measure: impl Fn() -> Result<f64>) -> Result<()> {
+    let mut attempt = || meter.record(0, || Ok(Duration::try_from_secs_f64(measure()?)?));
+    for _ in 1..ATTEMPTS {
+        match attempt() {
+            Err(error) if error.is::<TryFromFloatSecsError>() => {}
+            result => return result,
+        }
+    }
+    attempt()
+}
+
 /// The time of one write, from the average bandwidth.
 fn write_bandwidth(meter: &mut Meter) -> Result<()> {
-    meter.record(0, || {
+    record_seconds(meter, || {
         let mib_per_second = perftest(&format!("ib_write_bw -n 200 -s {WRITE_BYTES}"), 3)?;
-        let mib = f64::from(WRITE_BYTES) / f64::from(1 << 20);
-        Ok(Duration::try_from_secs_f64(mib / mib_per_second)?)
+        Ok(f64::from(WRITE_BYTES) / f64::from(1 << 20) / mib_per_second)
     })
 }
 
 /// The median latency.
 fn send_latency(meter: &mut Meter) -> Result<()> {
-    meter.record(0, || {
-        let microseconds = perftest("ib_send_lat -n 100", 4)?;
-        Ok(Duration::try_from_secs_f64(microseconds / 1e6)?)
-    })
+    record_seconds(meter, || Ok(perftest("ib_send_lat -n 100", 4)? / 1e6))
 }
