@@ -17,6 +17,8 @@ use std::path::Path;
 use std::time::Duration;
 
 const ROUNDS: u32 = 7;
+/// With fewer, a median on a shared machine strays as far as the noise that it is judged by.
+const DOCS_ROUNDS: u32 = 15;
 const RESULTS: &str = "performance.json";
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -43,7 +45,7 @@ pub struct Options {
 
 #[derive(clap::Args)]
 pub struct DocsOptions {
-    #[arg(long, default_value_t = ROUNDS, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = DOCS_ROUNDS, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Whether to measure anew, or only to redraw the stored results.
     #[arg(long, default_value = "yes", action = clap::ArgAction::Set)]

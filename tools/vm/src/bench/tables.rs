@@ -5,11 +5,12 @@
 use super::report::{Case, Memory, Report, Verdict};
 
 /// Cases of two sizes, and how much more time the larger may take.
-const TIME_GROWTH: [(&str, &str, &str); 5] = [
+const TIME_GROWTH: [(&str, &str, &str); 6] = [
     ("create-1000", "create-100", "11"),
     ("exit-1000", "exit-100", "11"),
     ("mr-1g-small", "mr-102m-small", "11"),
     ("poll-empty-64", "poll-empty-1", "flat"),
+    ("poll-full-1-of-64", "poll-full-1", "flat"),
     ("poll-full-64", "poll-full-1", "flat"),
 ];
 /// The same for memory.

@@ -14,7 +14,7 @@ use mana_selftests::{device, kernel, note, tests, Context, Device, Result};
 /// The commands of each case, which are the same for both drivers.
 ///
 /// A list of up to 504 pages takes one command, and each further 505 pages another.
-const COMMANDS: [(&str, u64); 22] = [
+const COMMANDS: [(&str, u64); 23] = [
     ("open-close", 2),
     ("pd", 2),
     ("cq", 3),
@@ -37,6 +37,7 @@ const COMMANDS: [(&str, u64); 22] = [
     ("poll-full-1", 0),
     ("poll-empty-64", 0),
     ("poll-full-64", 0),
+    ("poll-full-1-of-64", 0),
 ];
 
 /// The doorbells for a list of `requests`.

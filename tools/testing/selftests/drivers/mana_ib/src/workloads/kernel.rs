@@ -17,7 +17,11 @@ const EMPTY_POLLS: u32 = 1000;
 
 pub(super) fn workloads() -> Vec<Workload> {
     let one = [baseline("poll-empty-1"), baseline("poll-full-1")];
-    let many = [case("poll-empty-64", 0.25), case("poll-full-64", 0.75)];
+    let many = [
+        case("poll-empty-64", 0.25),
+        case("poll-full-64", 0.75),
+        case("poll-full-1-of-64", 0.75),
+    ];
     vec![
         Workload::new(&[case("post-send-16", 0.5)], post_send),
         Workload::new(&[case("post-recv-16", 0.5)], post_recv),
@@ -57,23 +61,33 @@ fn post_recv(meter: &mut Meter) -> Result<()> {
     Ok(())
 }
 
-/// Polls a CQ of `count` QPs when it is empty, and when they have filled it in equal parts.
+/// Polls a CQ of `count` QPs when it is empty, when they have filled it in equal parts, and when
+/// the last of several has filled it alone.
 fn poll(meter: &mut Meter, count: u32) -> Result<()> {
     let end = Endpoint::new(0, Shape::of(DEPTH))?;
     let cq = end.session.create_cq(2 * DEPTH, kverbs::Poller::Test)?;
-    let list = end.sends(0..DEPTH / count, MESSAGE, &nobody(&end)?)?;
-    let caps = Caps {
-        // The C driver's ring is too small for a full queue.
-        send_depth: 2 * DEPTH / count,
-        recv_depth: 1,
-        ..end.qp.caps
-    };
-    let create = |_| {
+    let all = end.sends(0..DEPTH, MESSAGE, &nobody(&end)?)?;
+    let share = DEPTH / count;
+    let create = |number| {
+        let caps = Caps {
+            // The C driver's ring is too small for a full queue.
+            send_depth: 2 * if number == count { DEPTH } else { share },
+            recv_depth: 1,
+            ..end.qp.caps
+        };
         let qp = end.pd.create_qp([&cq, &cq], caps, false)?;
         qp.make_ready()?;
         Ok(qp)
     };
-    let qps = (0..count).map(create).collect::<Result<Vec<Qp>>>()?;
+    let qps = (1..=count).map(create).collect::<Result<Vec<Qp>>>()?;
+    let drain = |meter: &mut Meter, case| {
+        kverbs::wait_until_idle(&end.device)?;
+        meter.record(case, || {
+            let (found, time) = cq.poll_timed(DEPTH, POLL_BATCH, DEPTH / POLL_BATCH)?;
+            ensure!(found.len() == DEPTH as usize, "the CQ was not full");
+            Ok(time)
+        })
+    };
 
     while meter.wants_more() {
         meter.record(0, || {
@@ -81,16 +95,14 @@ fn poll(meter: &mut Meter, count: u32) -> Result<()> {
             ensure!(found.is_empty(), "the CQ was not empty");
             Ok(time / EMPTY_POLLS)
         })?;
-
         for qp in &qps {
-            qp.post_send(&list)?;
+            qp.post_send(&all[..share as usize])?;
         }
-        kverbs::wait_until_idle(&end.device)?;
-        meter.record(1, || {
-            let (found, time) = cq.poll_timed(DEPTH, POLL_BATCH, DEPTH / POLL_BATCH)?;
-            ensure!(found.len() == DEPTH as usize, "the CQ was not full");
-            Ok(time)
-        })?;
+        drain(meter, 1)?;
+        if let [_, .., last] = &qps[..] {
+            last.post_send(&all)?;
+            drain(meter, 2)?;
+        }
     }
     Ok(())
 }
