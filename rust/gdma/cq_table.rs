@@ -57,19 +57,26 @@ unsafe impl Send for Entry {}
 unsafe impl Sync for Entry {}
 
 impl Entry {
-    fn new(id: u32) -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(&this in Self {
-                // SAFETY: The helper writes the whole structure, and the entry is pinned.
-                raw <- Opaque::ffi_init(|raw| unsafe {
-                    let context = this.as_ptr().cast();
-                    sys::gdma_rs_cq_entry_init(raw, id, Some(completion_event), context)
-                }),
-                target <- new_spinlock_irq!(None, "gdma::cq_table::Entry"),
+    fn new(id: u32) -> impl PinInit<Self> {
+        pin_init!(&this in Self {
+            // SAFETY: The helper writes the whole structure, and the entry is pinned.
+            raw <- Opaque::ffi_init(|raw| unsafe {
+                let context = this.as_ptr().cast();
+                sys::gdma_rs_cq_entry_init(raw, id, Some(completion_event), context)
             }),
-            GFP_KERNEL,
-        )
+            target <- new_spinlock_irq!(None, "gdma::cq_table::Entry"),
+        })
     }
+}
+
+/// The entries of neighbouring ids, which share one allocation.
+type Group = [Entry; GROUP_SIZE];
+const GROUP_SIZE: usize = 8;
+
+/// The first id of the group that has `id`, and its place there.
+fn locate(id: u32) -> (u32, usize) {
+    let place = id % GROUP_SIZE as u32;
+    (id - place, place as usize)
 }
 
 /// # Safety
@@ -92,28 +99,29 @@ unsafe fn slot<'a>(info: &sys::gdma_rs_info, id: u32) -> Option<&'a Atomic<*mut 
     (id < info.max_cqs).then(|| unsafe { Atomic::from_ptr(info.cq_table.add(id as usize)) })
 }
 
-/// Every entry that has been put in a channel's table, by id.
+/// Every group that has had an entry in a channel's table, by its first id.
 #[pin_data]
 pub(crate) struct CqTable {
     #[pin]
-    entries: Mutex<RBTree<u32, Arc<Entry>>>,
+    groups: Mutex<RBTree<u32, Arc<Group>>>,
 }
 
 impl CqTable {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            entries <- new_mutex!(RBTree::new()),
+            groups <- new_mutex!(RBTree::new()),
         })
     }
 
-    fn entry(&self, id: u32) -> Result<Arc<Entry>> {
-        let mut entries = self.entries.lock();
-        if let Some(entry) = entries.get(&id) {
-            return Ok(entry.clone());
+    fn group(&self, first: u32) -> Result<Arc<Group>> {
+        let mut groups = self.groups.lock();
+        if let Some(group) = groups.get(&first) {
+            return Ok(group.clone());
         }
-        let entry = Entry::new(id)?;
-        entries.try_create_and_insert(id, entry.clone(), GFP_KERNEL)?;
-        Ok(entry)
+        let entries = pin_init::pin_init_array_from_fn(|place| Entry::new(first + place as u32));
+        let group = Arc::pin_init(entries, GFP_KERNEL)?;
+        groups.try_create_and_insert(first, group.clone(), GFP_KERNEL)?;
+        Ok(group)
     }
 
     /// Takes our entries out of the table, and frees them.
@@ -122,15 +130,18 @@ impl CqTable {
     ///
     /// The table of `info` must exist, and nobody may be adding to it.
     pub(crate) unsafe fn withdraw(&self, info: &sys::gdma_rs_info) {
-        let entries = mem::take(&mut *self.entries.lock());
-        for (&id, entry) in &entries {
+        let groups = mem::take(&mut *self.groups.lock());
+        let entries = groups
+            .iter()
+            .flat_map(|(&first, group)| (first..).zip(group.iter()));
+        for (id, entry) in entries {
             // SAFETY: By the caller's promise.
             if let Some(slot) = unsafe { slot(info, id) } {
                 // The Ethernet driver may have taken the id since.
                 let _ = slot.cmpxchg(entry.raw.get(), ptr::null_mut(), Full);
             }
         }
-        if !entries.is_empty() {
+        if !groups.is_empty() {
             rcu::synchronize_rcu();
         }
     }
@@ -139,7 +150,10 @@ impl CqTable {
 /// The delivery of one CQ's events. Dropping it waits for an event that is being delivered.
 ///
 /// Drop it before the CQ is destroyed, since firmware may give the id to another CQ at once.
-pub struct CqEvents(Arc<Entry>);
+pub struct CqEvents {
+    group: Arc<Group>,
+    place: usize,
+}
 
 impl CqEvents {
     /// Sends the events of the CQ that firmware has numbered `id` to `notifier`.
@@ -149,7 +163,9 @@ impl CqEvents {
         let entered = device.channel.enter()?;
         // SAFETY: The table exists while the channel is open.
         let slot = unsafe { slot(entered.info, id.get()) }.ok_or(EPROTO)?;
-        let entry = device.channel.cq_table.entry(id.get())?;
+        let (first, place) = locate(id.get());
+        let group = device.channel.cq_table.group(first)?;
+        let entry = &group[place];
 
         let ours = entry.raw.get();
         let mut waits = 0..WAITS_FOR_ETHERNET;
@@ -167,13 +183,13 @@ impl CqEvents {
         }
         *target = Some(notifier.clone());
         drop(target);
-        Ok(Self(entry))
+        Ok(Self { group, place })
     }
 }
 
 impl Drop for CqEvents {
     fn drop(&mut self) {
         // Dropping a notifier may sleep, so it happens after the unlock.
-        let _notifier = self.0.target.lock().take();
+        let _notifier = self.group[self.place].target.lock().take();
     }
 }

@@ -32,8 +32,8 @@ const GUARDS: [Guard; 3] = [
     Guard {
         name: "grace-period",
         file: "rust/gdma/cq_table.rs",
-        present: "entries.try_create_and_insert(id, entry.clone(), GFP_KERNEL)?;",
-        absent: "entries.remove(&id);",
+        present: "groups.try_create_and_insert(first, group.clone(), GFP_KERNEL)?;",
+        absent: "groups.remove(&first);",
         test: "mana_faults b09_destroy_is_safe_under_an_event_storm",
         evidence: "KASAN: slab-use-after-free",
     },
