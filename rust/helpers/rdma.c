@@ -24,6 +24,7 @@ enum rdma_rs_constants {
 struct rdma_rs_device {
 	struct ib_device ibdev;
 	const void *provider;
+	const void *ports;
 	int (*req_notify_cq)(struct ib_cq *cq, u32 flags);
 };
 
@@ -77,9 +78,9 @@ int rdma_rs_udata_in_empty(struct ib_udata *udata)
 	return ib_is_udata_in_empty(udata);
 }
 
-int rdma_rs_udata_out_empty(struct ib_udata *udata)
+int rdma_rs_udata_both_empty(struct ib_udata *udata)
 {
-	return ib_respond_empty_udata(udata);
+	return ib_is_udata_in_empty(udata) ?: ib_respond_empty_udata(udata);
 }
 
 struct ib_udata *rdma_rs_bundle_udata(struct uverbs_attr_bundle *attrs)

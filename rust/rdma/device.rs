@@ -17,9 +17,11 @@ pub use sysfs::Attribute;
 
 use crate::sys;
 use kernel::{
-    device,
     prelude::*,
-    sync::aref::ARef,
+    sync::{
+        Arc,
+        ArcBorrow, //
+    },
     types::Opaque, //
 };
 
@@ -64,14 +66,14 @@ impl Device {
         self.0.get()
     }
 
-    /// References to this device and to the one that does its DMA.
-    pub(crate) fn references(&self) -> [ARef<device::Device>; 2] {
-        let raw = self.as_raw();
-        // SAFETY: The device is alive, and so is its DMA device, which is its parent.
-        unsafe {
-            [sys::rdma_rs_device_dev(raw), (*raw).dma_device]
-                .map(|device| device::Device::get_device(device.cast()))
-        }
+    pub(crate) fn ports(&self) -> Arc<Ports> {
+        // SAFETY: `Builder::register` stores the pointer before the core can call a verb, and the
+        // `Allocation` that it came from is dropped only after `ib_unregister_device` has waited
+        // for the last one.
+        let ports: ArcBorrow<'_, Ports> = unsafe {
+            ArcBorrow::from_raw((*self.as_raw().cast::<sys::rdma_rs_device>()).ports.cast())
+        };
+        ports.into()
     }
 }
 

@@ -118,10 +118,8 @@ impl Response<'_> {
 /// # Safety
 ///
 /// `udata` must be null or belong to the running verb.
+#[inline]
 pub(crate) unsafe fn expect_none(udata: *mut sys::ib_udata) -> Result {
     // SAFETY: The core's checks take null or a valid udata.
-    unsafe {
-        to_result(sys::rdma_rs_udata_in_empty(udata))?;
-        to_result(sys::rdma_rs_udata_out_empty(udata))
-    }
+    to_result(unsafe { sys::rdma_rs_udata_both_empty(udata) })
 }

@@ -5,16 +5,18 @@
 //! C header: [`include/rdma/ib_umem.h`](srctree/include/rdma/ib_umem.h)
 
 use crate::{
-    device::Device,
+    device::{
+        Device,
+        Ports, //
+    },
     mr::Access,
     sys, //
 };
 use core::mem::MaybeUninit;
 use kernel::{
-    device,
     error::from_err_ptr,
     prelude::*,
-    sync::aref::ARef, //
+    sync::Arc, //
 };
 
 /// Where user memory is.
@@ -41,8 +43,9 @@ pub enum Source {
 /// `raw` is an owned umem that is not on-demand and not empty.
 pub struct Umem {
     raw: *mut sys::ib_umem,
-    /// `ib_umem_release` finds the DMA device through the RDMA device, and holds neither.
-    _devices: [ARef<device::Device>; 2],
+    /// `ib_umem_release` finds the DMA device through the RDMA device, and holds neither. This
+    /// holds both.
+    _ports: Arc<Ports>,
 }
 
 // SAFETY: `ib_umem_release` may be called by any task; it uncharges the process that pinned.
@@ -80,12 +83,13 @@ impl Umem {
         // INVARIANT: Neither function returns an on-demand umem.
         Ok(Self {
             raw,
-            _devices: device.references(),
+            _ports: device.ports(),
         })
     }
 
     /// Divides the memory into the largest pages in the bitmap `sizes` that let a device address
     /// its first byte as `iova`.
+    #[inline]
     pub fn into_pages(self, sizes: u64, iova: u64) -> Result<Pages> {
         let sizes = usize::try_from(sizes)?;
         let mut count = 0;
@@ -105,6 +109,7 @@ impl Umem {
 static_assert!(core::mem::offset_of!(sys::ib_umem_dmabuf, umem) == 0);
 
 impl Drop for Umem {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: The umem is ours, and the devices that this call uses are dropped after it.
         unsafe { sys::ib_umem_release(self.raw) }
@@ -140,6 +145,7 @@ impl Pages {
     }
 
     /// Where the memory starts in its first page.
+    #[inline]
     pub fn offset(&self) -> usize {
         // SAFETY: The umem is mapped and not empty, so it has a first DMA address.
         unsafe { sys::rdma_rs_umem_dma_offset(self.umem.raw, self.size) }
@@ -150,6 +156,7 @@ impl Pages {
     /// # Safety
     ///
     /// `self` must not be dropped while a device that was given the addresses can still use them.
+    #[inline]
     pub unsafe fn addresses(&self) -> impl Iterator<Item = u64> + '_ {
         let mut blocks = MaybeUninit::uninit();
         // SAFETY: The umem is mapped, and the call initialises all of the iterator.

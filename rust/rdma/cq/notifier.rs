@@ -10,6 +10,10 @@ use core::{
 use kernel::{
     prelude::*,
     sync::{
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
         new_spinlock_irq,
         Arc,
         SpinLockIrq, //
@@ -28,6 +32,8 @@ pub struct Notifier {
     target: SpinLockIrq<Option<NonNull<sys::ib_cq>>>,
     #[pin]
     work: Opaque<sys::work_struct>,
+    /// Most queues never use the work item, and need not pay for cancelling it.
+    was_queued: Atomic<bool>,
 }
 
 // SAFETY: A completion handler may be called from any context.
@@ -42,6 +48,7 @@ impl Notifier {
                 target <- new_spinlock_irq!(None, "rdma::cq::Notifier"),
                 // SAFETY: The slot is pinned, and `run` expects a work item in a `Notifier`.
                 work <- Opaque::ffi_init(|work| unsafe { sys::rdma_rs_work_init(work, Some(run)) }),
+                was_queued: Atomic::new(false),
             }),
             GFP_KERNEL,
         )
@@ -78,6 +85,7 @@ impl Notifier {
 
     /// Calls the handler soon, from a work item. For verbs, in any context.
     pub fn notify_later(&self) {
+        self.was_queued.store(true, Relaxed);
         // SAFETY: The work item is initialised, and is cancelled before it is freed.
         unsafe { sys::rdma_rs_work_queue(self.work.get()) }
     }
@@ -86,8 +94,10 @@ impl Notifier {
 #[pinned_drop]
 impl PinnedDrop for Notifier {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The work item is initialised.
-        unsafe { sys::disable_work_sync(self.work.get()) };
+        if self.was_queued.load(Relaxed) {
+            // SAFETY: The work item is initialised.
+            unsafe { sys::disable_work_sync(self.work.get()) };
+        }
     }
 }
 

@@ -75,6 +75,8 @@ enum Stage {
 pub struct Ports {
     raw: *mut sys::ib_device,
     device: ARef<device::Device>,
+    /// The core lets go of the DMA device on unregistering, which pinned memory may outlast.
+    _parent: ARef<device::Device>,
     #[pin]
     stage: Mutex<Stage>,
 }
@@ -141,6 +143,7 @@ impl Allocation {
         let Ok(ports) = memory.pin_init_with(pin_init!(Ports {
             raw,
             device,
+            _parent: parent.into(),
             stage <- new_mutex!(Stage::Unregistered),
         }));
         Ok(Self(ports.into()))
@@ -290,8 +293,9 @@ impl<'a, T: Provider> Builder<'a, T> {
         // SAFETY: The device is complete and was never registered, and the parent is bound.
         // Whatever the result, the provider and the group outlive the allocation.
         to_result(unsafe {
-            let provider = Arc::as_ptr(&registration.provider);
-            (*ports.raw.cast::<sys::rdma_rs_device>()).provider = provider.cast();
+            let device = ports.raw.cast::<sys::rdma_rs_device>();
+            (*device).provider = Arc::as_ptr(&registration.provider).cast();
+            (*device).ports = Arc::as_ptr(ports).cast();
             sys::ib_register_device(ports.raw, name.as_char_ptr(), raw_device(self.parent))
         })?;
         *ports.stage.lock() = Stage::Registered;
