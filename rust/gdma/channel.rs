@@ -4,8 +4,8 @@
 //! channel until it tears it down.
 
 use crate::{
-    command::Mailbox,
     cq_table::CqTable,
+    mailbox::Mailbox,
     quarantine::Quarantine,
     sys, //
 };
@@ -31,7 +31,8 @@ use kernel::{
 /// One established command channel.
 ///
 /// `mana.ko`'s structures have no reference count. They last while any of its auxiliary devices is
-/// bound, so the channel is open just then, and [`Channel::enter`] is the only way to them.
+/// bound, so the channel is open just then. [`Channel::enter`] and the mailbox are the only ways to
+/// them.
 ///
 /// # Invariants
 ///
@@ -75,7 +76,7 @@ impl Channel {
                 users <- new_srcu!("gdma::Channel"),
                 parent: parent.into(),
                 rdma_servicings: Atomic::new(0),
-                mailbox <- Mailbox::new(info.max_request),
+                mailbox <- Mailbox::new(info.max_request, parent),
                 quarantine <- Quarantine::new(),
                 cq_table <- CqTable::new(),
             }),
@@ -88,6 +89,9 @@ impl Channel {
     /// An auxiliary device from the same establishment of the channel as `info` must stay bound
     /// until [`Self::close`] has returned.
     pub(crate) unsafe fn open(&self) {
+        // SAFETY: `mana.ko` tears the channel down only after removing its auxiliary devices, and
+        // `close` disconnects.
+        unsafe { self.mailbox.connect(&self.info) };
         self.open.store(true, Release);
     }
 
@@ -97,6 +101,7 @@ impl Channel {
     pub(crate) unsafe fn close(&self) {
         self.open.store(false, Release);
         self.users.synchronize_expedited();
+        self.mailbox.disconnect();
         // SAFETY: By the promise made to `open`, the table exists until this function returns.
         unsafe { self.cq_table.withdraw(&self.info) };
     }

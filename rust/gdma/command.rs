@@ -1,32 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sending commands to firmware, and deciding what a reply proves.
+//! The commands of firmware, and deciding what a reply proves.
 
-use crate::{
-    channel::{
-        Channel,
-        Entered, //
-    },
-    sys, //
-};
+use crate::sys;
 use core::mem::offset_of;
-use kernel::{
-    error::to_result,
-    prelude::*,
-    sync::{
-        atomic::{
-            Atomic,
-            Relaxed, //
-        },
-        new_mutex,
-        Mutex, //
-    },
-    types::Opaque, //
-};
-use zerocopy::{
-    FromZeros,
-    Immutable, //
-};
+use kernel::prelude::*;
+use zerocopy::Immutable;
 use zerocopy_derive::Immutable;
 
 /// The body of a firmware command: all that follows the common header.
@@ -97,12 +76,11 @@ pub(crate) struct Envelope {
     reply_version: u16,
     device: u32,
     echo: bool,
-    purpose: Purpose,
+    pub(crate) purpose: Purpose,
 }
 
 impl Envelope {
     pub(crate) fn new<C: Command>(device: u32, purpose: Purpose) -> Self {
-        const_assert!(size_of::<ReplyHeader>() + size_of::<C::Reply>() <= MAX_REPLY);
         Self {
             code: C::CODE,
             version: C::VERSION,
@@ -116,7 +94,16 @@ impl Envelope {
         }
     }
 
-    fn header(&self, body: usize, reply_body: usize, activity: u32) -> RequestHeader {
+    /// `activity` is the last number that was given to a command, and is advanced if need be.
+    pub(crate) fn header(
+        &self,
+        body: usize,
+        reply_body: usize,
+        activity: &mut u32,
+    ) -> RequestHeader {
+        if self.echo {
+            *activity = activity.wrapping_add(1);
+        }
         let message = |version, size: usize| MessageHeader {
             header_type: sys::GDMA_STANDARD_HEADER_TYPE,
             code: self.code,
@@ -128,12 +115,12 @@ impl Envelope {
             request: message(self.version, size_of::<RequestHeader>() + body),
             reply: message(self.reply_version, size_of::<ReplyHeader>() + reply_body),
             device: self.device,
-            activity,
+            activity: if self.echo { *activity } else { 0 },
         }
     }
 
     /// Judges a reply that came in time. `reply` is zero if `mana.ko` did not accept one.
-    fn judge(
+    pub(crate) fn judge(
         &self,
         sent: &RequestHeader,
         result: Result,
@@ -184,7 +171,7 @@ pub(crate) struct RequestHeader {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-struct ReplyHeader {
+pub(crate) struct ReplyHeader {
     message: MessageHeader,
     device: u32,
     activity: u32,
@@ -197,162 +184,11 @@ static_assert!(offset_of!(RequestHeader, device) == offset_of!(sys::gdma_req_hdr
 static_assert!(size_of::<ReplyHeader>() == size_of::<sys::gdma_resp_hdr>());
 static_assert!(offset_of!(ReplyHeader, status) == offset_of!(sys::gdma_resp_hdr, status));
 
-const MAX_REPLY: usize = 512;
-
-/// The buffers for commands. The channel carries one at a time, so one set is enough.
-#[pin_data]
-pub(crate) struct Mailbox {
-    #[pin]
-    sender: Mutex<Sender>,
-    /// Not on the stack, because `mana.ko` may copy a late reply after the call has returned.
-    #[pin]
-    reply: Opaque<[u8; MAX_REPLY]>,
-    timed_out: Atomic<bool>,
-}
-
-struct Sender {
-    request: KVec<u8>,
-    activity: u32,
-}
-
-impl Mailbox {
-    pub(crate) fn new(max_request: u32) -> impl PinInit<Self, Error> {
-        try_pin_init!(Self {
-            sender <- new_mutex!(Sender {
-                request: KVec::zeroed(max_request as usize, GFP_KERNEL)?,
-                activity: 0,
-            }),
-            reply: Opaque::zeroed(),
-            timed_out: Atomic::new(false),
-        })
-    }
-
-    /// Whether a command is known to have timed out.
-    pub(crate) fn has_timed_out(&self) -> bool {
-        self.timed_out.load(Relaxed)
-    }
-}
-
-impl Entered<'_> {
-    fn timeout_ms(&self) -> u32 {
-        // SAFETY: The channel is open.
-        unsafe { sys::gdma_rs_timeout_ms(self.info.gc) }
-    }
-}
-
-impl Channel {
-    /// Fails once any sender's command has timed out, since from then on a late reply can pose as
-    /// the next command's.
-    pub(crate) fn check_trusted(&self, entered: &Entered<'_>) -> Result {
-        match entered.timeout_ms() {
-            // `mana.ko` is resetting the function.
-            0 => self.mailbox.timed_out.store(true, Relaxed),
-            // It waits only this long after a time-out.
-            1 => self.note_time_out(),
-            _ => {}
-        }
-        if self.mailbox.has_timed_out() {
-            return Err(ETIMEDOUT);
-        }
-        Ok(())
-    }
-
-    fn note_time_out(&self) {
-        if !self.mailbox.timed_out.xchg(true, Relaxed) {
-            dev_err!(
-                self.parent,
-                "mana_ib: a command timed out; verbs fail until the function is reset or rebound\n"
-            );
-        }
-    }
-
-    /// Sends `body` as a command.
-    pub(crate) fn send(
-        &self,
-        envelope: Envelope,
-        body: &[u8],
-        reply: &mut [u8],
-    ) -> Result<Progress, Failure> {
-        let fill = |buffer: &mut [u8]| {
-            let buffer = buffer.get_mut(..body.len()).ok_or(EMSGSIZE)?;
-            buffer.copy_from_slice(body);
-            Ok(body.len())
-        };
-        self.send_with(envelope, fill, reply)
-    }
-
-    /// Sends the command whose body `fill` writes and measures.
-    ///
-    /// The part of `reply` that firmware does not send keeps its contents.
-    pub(crate) fn send_with(
-        &self,
-        envelope: Envelope,
-        fill: impl FnOnce(&mut [u8]) -> Result<usize>,
-        reply: &mut [u8],
-    ) -> Result<Progress, Failure> {
-        let entered = self.enter().map_err(Failure::Refused)?;
-        let mut sender = self.mailbox.sender.lock();
-        if let Err(error) = self.check_trusted(&entered) {
-            if envelope.purpose != Purpose::Destroy || entered.timeout_ms() == 0 {
-                return Err(Failure::Refused(error));
-            }
-        }
-
-        let activity = if envelope.echo {
-            sender.activity = sender.activity.wrapping_add(1);
-            sender.activity
-        } else {
-            0
-        };
-        let (head, body) = sender
-            .request
-            .split_at_mut_checked(size_of::<RequestHeader>())
-            .ok_or(Failure::Refused(EMSGSIZE))?;
-        let length = fill(body).map_err(Failure::Refused)?;
-        if length > body.len() || size_of::<ReplyHeader>() + reply.len() > MAX_REPLY {
-            return Err(Failure::Refused(EMSGSIZE));
-        }
-        let header = envelope.header(length, reply.len(), activity);
-        head.copy_from_slice(header.as_bytes());
-
-        let mut reply_header = ReplyHeader::new_zeroed();
-        let shared_header = self.mailbox.reply.get().cast::<u8>();
-        let shared_body = shared_header.wrapping_add(size_of::<ReplyHeader>());
-        // SAFETY: The channel is open, and both sizes were checked against their buffers. The lock
-        // keeps other senders from the reply buffer. After a time-out a late reply may be written
-        // to it at any moment, so it is then left to `mana.ko`.
-        let result = to_result(unsafe {
-            if !self.mailbox.has_timed_out() {
-                shared_header.write_bytes(0, size_of::<ReplyHeader>());
-                shared_body.copy_from_nonoverlapping(reply.as_ptr(), reply.len());
-            }
-            sys::mana_gd_send_request(
-                entered.info.gc,
-                header.request.size,
-                sender.request.as_ptr().cast(),
-                header.reply.size,
-                shared_header.cast(),
-            )
-        });
-        if result == Err(ETIMEDOUT) {
-            self.note_time_out();
-        }
-        self.check_trusted(&entered).map_err(Failure::Unknown)?;
-
-        // SAFETY: The command has completed, so the buffer is ours while the lock is held.
-        unsafe {
-            let header = reply_header.as_mut_bytes();
-            shared_header.copy_to_nonoverlapping(header.as_mut_ptr(), header.len());
-            shared_body.copy_to_nonoverlapping(reply.as_mut_ptr(), reply.len());
-        }
-        envelope.judge(&header, result, &reply_header)
-    }
-}
-
 #[cfg(CONFIG_KUNIT = "y")]
 #[kunit_tests(mana_ib_gdma_command)]
 mod tests {
     use super::*;
+    use zerocopy::FromZeros;
 
     const CREATE: Envelope = Envelope {
         code: 0x30008,
@@ -386,7 +222,7 @@ mod tests {
             reply.message.code = self.code;
             reply.message.size = self.size;
             reply.status = self.status;
-            let sent = self.envelope.header(24, 16, 7);
+            let sent = self.envelope.header(24, 16, &mut 6);
             self.envelope.judge(&sent, self.result, &reply)
         }
     }
@@ -394,7 +230,15 @@ mod tests {
     #[test]
     fn header_encoding() {
         let words: [u32; 10] = [0, 0x30008, 2, 64, 0, 0x30008, 3, 48, 0x10003, 7];
-        assert_eq!(CREATE.header(24, 16, 7).as_bytes(), words.as_bytes());
+        let mut activity = 6;
+        let envelope = Envelope {
+            echo: true,
+            ..CREATE
+        };
+        let header = envelope.header(24, 16, &mut activity);
+        assert_eq!(header.as_bytes(), words.as_bytes());
+        assert_eq!(CREATE.header(24, 16, &mut activity).activity, 0);
+        assert_eq!(activity, 7);
     }
 
     #[test]

@@ -30,7 +30,6 @@ use rdma::{
     device::Builder,
     Provider, //
 };
-use zerocopy::FromZeros;
 
 /// Which of the function's devices this is. The values are firmware's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -230,14 +229,10 @@ impl Device {
 
     /// Sends a command that creates nothing. Fields that older firmware does not send are zero.
     pub fn request<C: Command>(&self, command: &C) -> Result<C::Reply, Failure> {
-        let mut reply = C::Reply::new_zeroed();
         let envelope = self.envelope::<C>(Purpose::Request);
-        match self
-            .channel
-            .send(envelope, command.as_bytes(), reply.as_mut_bytes())?
-        {
-            Progress::Done => Ok(reply),
-            Progress::MoreEntries => Err(Failure::Unknown(EPROTO)),
+        match self.channel.mailbox.send(envelope, command)? {
+            (Progress::Done, reply) => Ok(reply),
+            (Progress::MoreEntries, _) => Err(Failure::Unknown(EPROTO)),
         }
     }
 }

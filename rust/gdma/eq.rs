@@ -95,7 +95,7 @@ impl Device {
         handler: Option<Arc<dyn EventHandler>>,
     ) -> Result<u32> {
         let entered = self.channel.enter()?;
-        self.channel.check_trusted(&entered)?;
+        self.channel.mailbox.check_trusted()?;
         let mut queues = self.event_queues.lock();
         let queues = queues.as_mut().get_mut().as_mut().ok_or(ENODEV)?;
         queues.reserve(1, GFP_KERNEL)?;

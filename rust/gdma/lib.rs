@@ -32,6 +32,7 @@ mod doorbell;
 mod driver;
 mod eq;
 mod function;
+mod mailbox;
 mod object;
 mod port;
 mod quarantine;

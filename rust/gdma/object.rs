@@ -27,7 +27,6 @@ use kernel::{
         Arc, //
     },
 };
-use zerocopy::FromZeros;
 
 /// A command that makes an object.
 pub trait Create: Command {
@@ -73,6 +72,7 @@ struct Undo {
 struct Parent(Arc<Object>);
 
 impl Parent {
+    #[inline]
     fn new(parent: &Arc<Object>) -> Self {
         parent.children.add(1, Relaxed);
         Self(parent.clone())
@@ -105,10 +105,13 @@ fn append<T>(slots: &mut [Option<T>], value: T) -> Result {
 }
 
 impl Record {
+    #[inline]
     pub(crate) fn new() -> Result<KBox<Self>> {
-        Ok(KBox::new(Self::default(), GFP_KERNEL)?)
+        // Allocating first lets the record be written in place.
+        Ok(KBox::new_uninit(GFP_KERNEL)?.write(Self::default()))
     }
 
+    #[inline]
     pub(crate) fn hold(&mut self, memory: Arc<dyn Memory>) -> Result {
         append(&mut self.memory, memory)
     }
@@ -119,6 +122,7 @@ impl Record {
     }
 
     /// Asks firmware to destroy the object.
+    #[inline]
     pub(crate) fn destroy(&self, channel: &Channel) -> Result<(), Failure> {
         // Firmware may have freed the handle along with a parent.
         let mut parents = self.parents.iter().flatten();
@@ -128,9 +132,13 @@ impl Record {
         let is_current = |undo: &&Undo| !orphaned && undo.servicings.is_none_or(|then| then == now);
         let undo = self.undo.as_ref().filter(is_current);
         let undo = undo.ok_or(Failure::Unknown(EPROTO))?;
-        match channel.send(undo.envelope, &undo.body[..undo.length.into()], &mut [])? {
-            Progress::Done => Ok(()),
-            Progress::MoreEntries => Err(Failure::Unknown(EPROTO)),
+        let fill = |buffer: &mut [u8]| {
+            *buffer.first_chunk_mut().ok_or(EMSGSIZE)? = undo.body;
+            Ok(undo.length.into())
+        };
+        match channel.mailbox.send_with(undo.envelope, fill)? {
+            (Progress::Done, ()) => Ok(()),
+            (Progress::MoreEntries, ()) => Err(Failure::Unknown(EPROTO)),
         }
     }
 
@@ -155,7 +163,7 @@ pub struct Object {
     handle: u64,
     state: Atomic<u32>,
     children: Atomic<usize>,
-    /// Present until `drop`.
+    /// Present until `drop` gives it to the quarantine.
     record: Option<KBox<Record>>,
 }
 
@@ -199,11 +207,13 @@ impl Object {
     }
 
     /// The number by which commands name the object.
+    #[inline]
     pub fn handle(&self) -> u64 {
         self.handle
     }
 
     /// Whether firmware has the object under its handle.
+    #[inline]
     pub(crate) fn is_live(&self) -> bool {
         self.state.load(Relaxed) == LIVE
     }
@@ -212,6 +222,7 @@ impl Object {
     ///
     /// If it still has children, which means that they are in quarantine, this succeeds and leaves
     /// the destruction to follow theirs.
+    #[inline]
     pub fn destroy(&self) -> Result {
         if self.children.load(Relaxed) != 0 {
             return Ok(());
@@ -221,6 +232,7 @@ impl Object {
 
     /// Destroys the object now even if it has children. They then stay in quarantine until the
     /// device is quiet.
+    #[inline]
     pub fn destroy_despite_children(&self) -> Result {
         Ok(self.send_destroy()?)
     }
@@ -246,14 +258,22 @@ impl Object {
         }
         result
     }
+
+    fn destroy_or_quarantine(&mut self) {
+        if let Err(failure) = self.send_destroy() {
+            if let Some(record) = self.record.take() {
+                let channel = &self.channel;
+                channel.quarantine.admit(channel, record, failure);
+            }
+        }
+    }
 }
 
 impl Drop for Object {
+    #[inline]
     fn drop(&mut self) {
-        if let (Err(failure), Some(record)) = (self.send_destroy(), self.record.take()) {
-            self.channel
-                .quarantine
-                .admit(&self.channel, record, failure);
+        if *self.state.get_mut() != GONE {
+            self.destroy_or_quarantine();
         }
     }
 }
@@ -282,24 +302,19 @@ impl Device {
             append(&mut record.parents, Parent::new(parent))?;
         }
 
-        // A reply that is cut short leaves the invalid handle, keys and ids.
-        let mut reply = C::Reply::new_zeroed();
-        reply.as_mut_bytes().fill(0xff);
         let envelope = self.envelope::<C>(Purpose::Create);
-        let sent = self
-            .channel
-            .send(envelope, command.as_bytes(), reply.as_mut_bytes());
+        let sent = self.channel.mailbox.send(envelope, command);
         if !matches!(sent, Err(Failure::Refused(_))) {
             regions.for_each(|region| region.object.state.store(GONE, Relaxed));
         }
-        let created = sent.and_then(|_| match C::handle(&reply) {
-            u64::MAX => Err(Failure::Unknown(EPROTO)),
-            handle => Ok(handle),
-        });
+        let created = match sent.as_ref().map(|(_, reply)| C::handle(reply)) {
+            Ok(u64::MAX) => Err(Failure::Unknown(EPROTO)),
+            result => result.map_err(|&failure| failure),
+        };
         let object = Object::adopt(self, record, created, |handle| command.undo(handle))?;
-        if sent != Ok(Progress::Done) {
-            return Err(EPROTO);
+        match sent? {
+            (Progress::Done, reply) => Ok((object, reply)),
+            (Progress::MoreEntries, _) => Err(EPROTO),
         }
-        Ok((object, reply))
     }
 }

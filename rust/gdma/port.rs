@@ -26,7 +26,7 @@ use rdma::net::NetDevice;
 /// `netdev` is the network device of the port `number` of the entered channel.
 pub struct Port<'a> {
     channel: &'a Arc<Channel>,
-    entered: Entered<'a>,
+    _entered: Entered<'a>,
     number: u32,
     netdev: *mut sys::net_device,
 }
@@ -41,7 +41,7 @@ impl<'a> Port<'a> {
         }
         Ok(Self {
             channel,
-            entered,
+            _entered: entered,
             number,
             netdev,
         })
@@ -87,7 +87,7 @@ impl<'a> Port<'a> {
     ///
     /// Fails with [`EBUSY`], disturbing nothing, if the port's network device is up or it is taken.
     pub fn claim(&self, pd: u32, doorbell_page: u32) -> Result<Vport> {
-        self.channel.check_trusted(&self.entered)?;
+        self.channel.mailbox.check_trusted()?;
         let port = self.context();
         // SAFETY: The port is valid, and `mana_cfg_vport` excludes other users under its mutex.
         to_result(unsafe { sys::mana_cfg_vport(port, pd, doorbell_page, true) })?;
@@ -154,7 +154,7 @@ impl Vport {
             Err(error) if error == ENOMEM => send(),
             result => result,
         }?;
-        self.channel.check_trusted(&port.entered)
+        self.channel.mailbox.check_trusted()
     }
 }
 

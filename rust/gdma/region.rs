@@ -126,6 +126,7 @@ pub struct UserMemory(Arc<Pages>);
 
 impl UserMemory {
     /// Takes over the pages. They are unpinned once no object in firmware can have them.
+    #[inline]
     pub fn new(pages: Pages) -> Result<Self> {
         Ok(Self(Arc::new(pages, GFP_KERNEL)?))
     }
@@ -176,7 +177,7 @@ impl Region {
         offset: usize,
         mut list: PageList<impl Iterator<Item = u64>>,
     ) -> Result<Self> {
-        let channel = &device.channel;
+        let mailbox = &device.channel.mailbox;
         let (length, offset) = (memory.bytes() as u64, offset.try_into()?);
         let (page_type, page_count) = (page_type(page_size)?, list.left.try_into()?);
         let mut record = Record::new()?;
@@ -189,18 +190,15 @@ impl Region {
             page_count,
             pages_in_message,
         };
-        let mut handle = u64::MAX;
-        let sent = channel.send_with(
-            device.envelope::<CreateRegion>(Purpose::Create),
-            |buffer| list.fill(buffer, first),
-            handle.as_mut_bytes(),
-        );
-        let created = sent.and(match handle {
+        let envelope = device.envelope::<CreateRegion>(Purpose::Create);
+        let sent = mailbox.send_with(envelope, |buffer| list.fill(buffer, first));
+        let created = sent.and_then(|(_, handle)| match handle {
             0 | u64::MAX => Err(Failure::Unknown(EPROTO)),
             handle => Ok(handle),
         });
         let object = Object::adopt(device, record, created, |region| DestroyRegion { region })?;
-        list.check(sent?)?;
+        let (progress, handle) = sent?;
+        list.check(progress)?;
 
         let next = |pages_in_message| AddPages {
             region: handle,
@@ -209,19 +207,20 @@ impl Region {
         };
         while list.left != 0 {
             let envelope = device.envelope::<AddPages>(Purpose::Request);
-            let progress =
-                channel.send_with(envelope, |buffer| list.fill(buffer, next), &mut [])?;
+            let (progress, ()) = mailbox.send_with(envelope, |buffer| list.fill(buffer, next))?;
             list.check(progress)?;
         }
         Ok(Self { object, memory })
     }
 
     /// The number by which a create command names the region.
+    #[inline]
     pub fn handle(&self) -> u64 {
         self.object.handle()
     }
 
     /// Whether a create command has used the region up. The memory then needs a new one.
+    #[inline]
     pub fn is_consumed(&self) -> bool {
         !self.object.is_live()
     }

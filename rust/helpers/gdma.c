@@ -26,6 +26,7 @@ struct gdma_rs_info {
 	u64 doorbell_span;
 	void __iomem *doorbells;
 	struct gdma_queue **cq_table;
+	const u32 *timeout_ms;
 };
 
 void gdma_rs_get_info(struct auxiliary_device *adev, struct gdma_rs_info *info)
@@ -55,14 +56,8 @@ void gdma_rs_get_info(struct auxiliary_device *adev, struct gdma_rs_info *info)
 		.doorbell_span = gc->bar0_size - gc->db_page_off,
 		.doorbells = gc->db_page_base,
 		.cq_table = gc->cq_table,
+		.timeout_ms = &hwc->hwc_timeout,
 	};
-}
-
-u32 gdma_rs_timeout_ms(struct gdma_context *gc)
-{
-	struct hw_channel_context *hwc = gc->hwc.driver_data;
-
-	return READ_ONCE(hwc->hwc_timeout);
 }
 
 void gdma_rs_ring_doorbell(void __iomem *doorbell, u64 value)
