@@ -6,8 +6,9 @@ mod heap;
 
 use std::time::Duration;
 
-use mana_selftests::workloads::{self, Workload};
+use mana_selftests::workloads::{self, Reading, Workload};
 use mana_selftests::{bail, json, kernel, Device, Result};
+use rustix::thread::{sched_getaffinity, sched_setaffinity, CpuSet};
 
 const USAGE: &str = "usage: mana_bench ROUNDS DRIVER,DRIVER... [TEXT]";
 /// How long a quick case is repeated in each round.
@@ -39,8 +40,23 @@ fn select(text: &str) -> Result<Vec<Vec<Workload>>> {
     Ok(groups)
 }
 
+/// Runs our own cases on one CPU. A command is a tenth slower on the CPU that does not take its
+/// interrupt, and the scheduler would choose anew after each load.
+fn run(workload: &Workload) -> Result<Vec<Reading>> {
+    // A client and its server need a CPU each.
+    if workload.is_stock_client {
+        return workload.run(BUDGET);
+    }
+    let (every_cpu, mut first_cpu) = (sched_getaffinity(None)?, CpuSet::new());
+    first_cpu.set(0);
+    sched_setaffinity(None, &first_cpu)?;
+    let readings = workload.run(BUDGET);
+    sched_setaffinity(None, &every_cpu)?;
+    readings
+}
+
 fn print_times(side: usize, workload: &Workload, text: &str) -> Result<()> {
-    let readings = workload.cases.iter().zip(workload.run(BUDGET)?);
+    let readings = workload.cases.iter().zip(run(workload)?);
     for (case, reading) in readings.filter(|(case, _)| case.name.contains(text)) {
         let time = json!({
             "side": side,
