@@ -57,7 +57,8 @@ pub(crate) struct Channel {
 
 // SAFETY: `mana.ko` ties its structures to no task.
 unsafe impl Send for Channel {}
-// SAFETY: `info` never changes, and `mana.ko` locks what its pointers lead to.
+// SAFETY: `info` never changes, and the mailbox uses its own pointers under its lock. `mana.ko`
+// locks what they lead to, except `hwc_timeout`, which is only read here, as one word.
 unsafe impl Sync for Channel {}
 
 /// Proof that `mana.ko`'s structures exist. Unbinding waits for it to be dropped.

@@ -136,8 +136,11 @@ impl Attachment {
         }
 
         epoch.bindings += 1;
-        // SAFETY: The last attachment to be dropped closes the channel, under this same lock.
-        unsafe { epoch.channel.open() };
+        // Opening it again would wait for a command in flight, and hold up every other function.
+        if epoch.bindings == 1 {
+            // SAFETY: The last attachment to be dropped closes the channel, under this same lock.
+            unsafe { epoch.channel.open() };
+        }
         Ok(Self(epoch.channel.clone()))
     }
 }

@@ -67,7 +67,7 @@ impl Sender {
     #[inline]
     fn review_timeout(&mut self) -> Result<u32> {
         // SAFETY: Valid by the type invariant. `mana.ko` stores to it without a lock, as a whole
-        // word, so this is a `READ_ONCE`.
+        // word, so this is a `READ_ONCE`. `atomic_load` would be a call to a C helper.
         let timeout_ms = unsafe { self.connection.ok_or(ENODEV)?.timeout_ms.read_volatile() };
         match timeout_ms {
             TIMEOUT_IN_RESET => self.timed_out = true,
@@ -228,9 +228,10 @@ impl Mailbox {
             .ok_or(EMSGSIZE)
             .and_then(fill)
             .map_err(Failure::Refused)?;
-        // SAFETY: The buffer has room, as asserted. It is touched only under the lock and while no
-        // command has timed out, since `mana_hwc_handle_resp` may copy a late reply at any moment.
-        // Any bytes make an `R`.
+        // SAFETY: The buffer has room, as asserted, and the lock keeps our other senders from it.
+        // `mana_hwc_handle_resp` copies a late reply to the buffer of the last sender, and
+        // `exchange` sets `timed_out` if ours may get one. The buffer is then neither written nor
+        // read. Any bytes make an `R`.
         unsafe {
             if !sender.timed_out {
                 header.cast::<u8>().write_bytes(0, size_of::<ReplyHeader>());

@@ -94,6 +94,10 @@ impl Notifier {
 #[pinned_drop]
 impl PinnedDrop for Notifier {
     fn drop(self: Pin<&mut Self>) {
+        // Lets a debug kernel catch a drop in atomic context, even of an unused work item.
+        #[cfg(CONFIG_DEBUG_ATOMIC_SLEEP)]
+        kernel::task::might_sleep();
+        // Dropping the last `Arc` orders every `notify_later` before this load.
         if self.was_queued.load(Relaxed) {
             // SAFETY: The work item is initialised.
             unsafe { sys::disable_work_sync(self.work.get()) };
