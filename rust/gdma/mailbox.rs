@@ -137,6 +137,7 @@ impl Sender {
                 reply.cast(),
             )
         };
+        // `to_result` is not inlined, so success skips it.
         let result = if status == 0 {
             Ok(())
         } else {
