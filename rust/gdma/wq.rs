@@ -106,33 +106,17 @@ impl Wqe<'_> {
     }
 }
 
-/// Byte positions in a ring, which run freely and wrap at 2^32 as the device's do.
-#[derive(Default)]
-struct Positions {
-    head: u32,
-    tail: u32,
-    announced: u32,
-}
-
-impl Positions {
-    /// Takes `size` bytes of a ring of `capacity`, and returns where they start.
-    #[inline]
-    fn reserve(&mut self, size: u32, capacity: usize) -> Result<u32> {
-        if self.head.wrapping_sub(self.tail) as usize + size as usize > capacity {
-            return Err(ENOMEM);
-        }
-        let start = self.head;
-        self.head = start.wrapping_add(size);
-        Ok(start)
-    }
-}
-
 /// The producer's side of a send or receive queue. Works in any context.
+///
+/// It does not hear of completions. Its owner must keep the outstanding entries, by
+/// [`Wqe::size`], within the ring.
 pub struct WorkQueue {
     ring: Arc<Ring>,
     doorbell: Doorbell,
     side: Side,
-    positions: Positions,
+    /// Byte positions, which run freely and wrap at 2^32 as the device's do.
+    head: u32,
+    announced: u32,
 }
 
 impl WorkQueue {
@@ -146,42 +130,37 @@ impl WorkQueue {
             ring,
             doorbell: Doorbell::new(device, register, id)?,
             side,
-            positions: Positions::default(),
+            head: 0,
+            announced: 0,
         })
     }
 
-    /// Writes an entry, unseen by the device until [`Self::announce`], and returns its size.
+    /// Writes an entry, unseen by the device until [`Self::announce`].
     #[inline]
-    pub fn post(&mut self, wqe: &Wqe<'_>) -> Result<u32> {
+    pub fn post(&mut self, wqe: &Wqe<'_>) -> Result {
         let (side, buffers) = wqe.parts();
         let size = Wqe::size(side, buffers.len()).filter(|_| side == self.side);
-        let size = size.ok_or(EINVAL)?;
-        let mut position = self.positions.reserve(size, self.ring.size())? as usize;
+        let mut position = self.head as usize;
+        self.head = self.head.wrapping_add(size.ok_or(EINVAL)?);
         wqe.encode(|word| {
             self.ring.write(position, word);
             position += WORD;
         });
-        Ok(size)
+        Ok(())
     }
 
     /// Rings the doorbell once for all that has been posted, if anything has.
     #[inline]
     pub fn announce(&mut self) {
-        if self.positions.announced != self.positions.head {
-            self.positions.announced = self.positions.head;
-            self.doorbell.ring(self.positions.head);
+        if self.announced != self.head {
+            self.announced = self.head;
+            self.doorbell.ring(self.head);
         }
-    }
-
-    /// Frees the oldest entry, whose size [`Self::post`] returned.
-    #[inline]
-    pub fn retire(&mut self, size: u32) {
-        self.positions.tail = self.positions.tail.wrapping_add(size);
     }
 
     /// Starts again from position zero, as the device does when the queue's QP is reset.
     pub fn reset(&mut self) {
-        self.positions = Positions::default();
+        (self.head, self.announced) = (0, 0);
     }
 }
 
@@ -231,19 +210,5 @@ mod tests {
     fn receive_encoding() {
         let words = [0x0201_0000_0000, 0, 0x1122_3344_5566, 0x100_0000_00ab];
         assert!(encodes_as(Wqe::Receive { buffers: &[BUFFER] }, &words));
-    }
-
-    #[test]
-    fn space_is_counted_across_the_wrap() {
-        let start = u32::MAX - 63;
-        let mut positions = Positions {
-            head: start,
-            tail: start,
-            announced: start,
-        };
-        assert_eq!(positions.reserve(96, 128), Ok(start));
-        assert_eq!(positions.reserve(64, 128), Err(ENOMEM));
-        assert_eq!(positions.reserve(32, 128), Ok(32));
-        assert_eq!(positions.reserve(32, 128), Err(ENOMEM));
     }
 }

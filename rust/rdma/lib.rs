@@ -32,6 +32,7 @@ pub mod cq;
 pub mod details;
 pub mod device;
 pub mod dm;
+pub mod fifo;
 pub mod log;
 pub mod mr;
 pub mod mw;

@@ -181,7 +181,7 @@ unsafe extern "C" fn create_qp<T: Verbs>(
         if attr.create_flags != 0 || !attr.srq.is_null() || pd.is_null() {
             return Err(EOPNOTSUPP);
         }
-        let handle = &Handle::new(&attr)?;
+        let handle = &Handle::new(qp, &attr)?;
         // SAFETY: Uverbs holds every parent for reading until the verb returns, as a kernel caller
         // must too, and they are all on this device.
         let (provider, request, user) = unsafe {
@@ -225,7 +225,7 @@ unsafe extern "C" fn create_qp<T: Verbs>(
             Qp::<T>::init(qp, inner)?;
             (*qp).qp_num = provider.qp_number(&Qp::<T>::data(qp).data);
             (*raw_attr).cap = granted;
-            Handle::connect(handle, qp);
+            Handle::connect(handle);
         }
         Ok(())
     })

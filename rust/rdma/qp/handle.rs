@@ -3,7 +3,6 @@
 //! The part of a QP that interrupts and completion queues hold on to.
 
 use crate::sys;
-use core::ptr;
 use kernel::{
     prelude::*,
     sync::{
@@ -71,18 +70,18 @@ impl Owner {
 ///
 /// # Invariants
 ///
-/// While `events` is held, `qp` is null or alive.
+/// `qp` is alive while `is_connected` is locked and true.
 #[pin_data]
 pub struct Handle {
-    qp: Atomic<*mut sys::ib_qp>,
-    /// Ties requests to this QP since its last reset.
+    qp: *mut sys::ib_qp,
+    /// Ties requests to this QP, from its last reset until the next or its destruction.
     serial: Atomic<u64>,
     port: Atomic<u32>,
     /// The addresses of the CQs, only ever compared.
     send_cq: usize,
     recv_cq: usize,
     #[pin]
-    events: SpinLockIrq<()>,
+    is_connected: SpinLockIrq<bool>,
 }
 
 // SAFETY: An event handler may be called from any context.
@@ -97,15 +96,15 @@ fn new_serial() -> u64 {
 }
 
 impl Handle {
-    pub(super) fn new(attr: &sys::ib_qp_init_attr) -> Result<Arc<Self>> {
+    pub(super) fn new(qp: *mut sys::ib_qp, attr: &sys::ib_qp_init_attr) -> Result<Arc<Self>> {
         Arc::pin_init(
             pin_init!(Self {
-                qp: Atomic::new(ptr::null_mut()),
+                qp,
                 serial: Atomic::new(new_serial()),
                 port: Atomic::new(attr.port_num),
                 send_cq: attr.send_cq.addr(),
                 recv_cq: attr.recv_cq.addr(),
-                events <- new_spinlock_irq!((), "rdma::qp::Handle"),
+                is_connected <- new_spinlock_irq!(false, "rdma::qp::Handle"),
             }),
             GFP_KERNEL,
         )
@@ -113,16 +112,16 @@ impl Handle {
 
     /// # Safety
     ///
-    /// `qp` must stay alive until [`Self::disconnect`] has returned.
-    pub(super) unsafe fn connect(&self, qp: *mut sys::ib_qp) {
-        let _events = self.events.lock();
-        self.qp.store(qp, Relaxed);
+    /// The QP must stay alive until [`Self::disconnect`] has returned.
+    pub(super) unsafe fn connect(&self) {
+        *self.is_connected.lock() = true;
     }
 
     /// Waits for a running event handler, and prevents further events and completions.
     pub(super) fn disconnect(&self) {
-        let _events = self.events.lock();
-        self.qp.store(ptr::null_mut(), Relaxed);
+        *self.is_connected.lock() = false;
+        // After the handler, which may post.
+        self.reset();
     }
 
     /// Voids every [`RequestId`], since a consumer may free the requests of a QP that it has reset.
@@ -152,11 +151,10 @@ impl Handle {
             Side::Send => self.send_cq,
             Side::Receive => self.recv_cq,
         };
-        let raw = self.qp.load(Relaxed);
         let is_ours = request.queue & !1 == self.serial.load(Relaxed);
-        (is_ours && own_cq == cq.addr() && !raw.is_null()).then(|| Owner {
+        (is_ours && own_cq == cq.addr()).then(|| Owner {
             queue: request.queue,
-            raw,
+            raw: self.qp,
             port: self.port.load(Relaxed),
         })
     }
@@ -166,9 +164,8 @@ impl Handle {
     /// The consumer may call verbs, so the caller must not be in one, nor hold a lock that one
     /// takes.
     pub fn report_fatal(&self) {
-        let _events = self.events.lock();
-        let qp = self.qp.load(Relaxed);
-        if qp.is_null() {
+        let (qp, is_connected) = (self.qp, self.is_connected.lock());
+        if !*is_connected {
             return;
         }
         // SAFETY: The QP is alive while the lock is held, and the core set these fields before

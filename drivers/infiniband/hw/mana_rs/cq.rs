@@ -2,6 +2,7 @@
 
 //! Completion queues.
 
+mod completers;
 mod kernel_cq;
 
 pub(crate) use kernel_cq::{

@@ -2,6 +2,7 @@
 
 //! Queue pairs: the verbs, which hand each kind of QP to its module.
 
+mod completer;
 mod connected;
 mod datagram;
 mod datagram_queue;
@@ -12,6 +13,7 @@ mod roce;
 mod rss;
 mod table;
 
+pub(crate) use completer::Completer;
 pub(crate) use datagram_queue::{
     DatagramQueue,
     Mode, //

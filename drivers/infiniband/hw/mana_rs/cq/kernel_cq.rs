@@ -7,7 +7,12 @@
 //!
 //! Lock order: the CQ, then a work queue.
 
+use super::completers::{
+    Completers,
+    Name, //
+};
 use crate::qp::{
+    Completer,
     DatagramQueue,
     Mode, //
 };
@@ -17,31 +22,17 @@ use gdma::{
 };
 use kernel::{
     prelude::*,
-    rbtree::{
-        RBTree,
-        RBTreeNode, //
-    },
+    rbtree::RBTreeNode,
     sync::{
         new_spinlock_irq,
         Arc,
         SpinLockIrq, //
     },
 };
-use rdma::{
-    cq::{
-        Completions,
-        Notifier, //
-    },
-    qp::Side, //
+use rdma::cq::{
+    Completions,
+    Notifier, //
 };
-
-/// How an entry names a work queue.
-type Name = (Side, QueueId);
-
-#[inline]
-fn name((side, id): Name) -> Name {
-    (side, id.block())
-}
 
 /// A completion queue of the kernel's.
 #[pin_data]
@@ -54,7 +45,7 @@ pub(crate) struct KernelCq {
 
 struct Inner {
     ring: CompletionQueue,
-    queues: RBTree<Name, Arc<DatagramQueue>>,
+    queues: Completers,
     /// Whether some work queue may have requests to flush.
     flush_is_due: bool,
     /// Whether a flush should be notified. The device's own events do not clear this, at the price
@@ -62,12 +53,24 @@ struct Inner {
     is_armed: bool,
 }
 
+/// Consecutive entries for one work queue, which need only one look-up.
+struct Run<'a> {
+    name: Name,
+    completer: &'a mut Completer,
+}
+
+impl Drop for Run<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.completer.make_room();
+    }
+}
+
 impl Inner {
     /// Completes requests from the device's entries. Returns whether none is left.
     #[inline]
     fn drain(&mut self, limit: u32, out: &mut Completions<'_>) -> Result<bool> {
-        // Entries come in runs from one queue, which need only one look-up and one lock.
-        let mut run = None;
+        let mut run: Option<Run<'_>> = None;
         // Not every entry yields a completion, so `out` alone would not stop a device that babbles.
         for _ in 0..=limit {
             if out.is_full() {
@@ -76,19 +79,16 @@ impl Inner {
             let Some(entry) = self.ring.pop()? else {
                 return Ok(true);
             };
-            let Some(name) = entry.queue.map(name) else {
+            let Some(name) = entry.queue.map(Name::new) else {
                 continue;
             };
-            if !matches!(run, Some((current, _, _)) if current == name) {
-                // Work queues have no lock order among themselves.
-                drop(run.take());
-                run = self
-                    .queues
-                    .get(&name)
-                    .map(|queue| (name, queue, queue.lock()));
+            if run.as_ref().is_none_or(|run| run.name != name) {
+                drop(run);
+                let completer = self.queues.get(name);
+                run = completer.map(|completer| Run { name, completer });
             }
-            if let Some((_, queue, locked)) = &mut run {
-                queue.complete(locked, entry.data, out);
+            if let Some(run) = &mut run {
+                run.completer.complete(entry.data, out);
             }
         }
         Ok(false)
@@ -101,12 +101,13 @@ impl KernelCq {
         entries: u32,
         notifier: &Arc<Notifier>,
     ) -> Result<Arc<Self>> {
+        let queues = Completers::new(entries)?;
         let cq = pin_init!(Self {
             entries,
             notifier: notifier.clone(),
             inner <- new_spinlock_irq!(Inner {
                 ring,
-                queues: RBTree::new(),
+                queues,
                 flush_is_due: false,
                 is_armed: false,
             }),
@@ -120,7 +121,7 @@ impl KernelCq {
         let drained = inner.drain(self.entries, out);
         // After an overflow too, or a consumer could never get its requests back.
         if inner.flush_is_due && drained != Ok(false) {
-            let finished = inner.queues.values().all(|queue| queue.flush(out));
+            let finished = inner.queues.iter().all(|queue| queue.flush(out));
             inner.flush_is_due = !finished;
         }
         drained.map(|_| ())
@@ -137,19 +138,19 @@ impl KernelCq {
         inner.flush_is_due || !inner.ring.is_empty()
     }
 
-    /// Makes `queue`, which firmware has numbered `id`, complete here.
+    /// Makes the work queue that firmware has numbered `id` complete here.
     pub(crate) fn attach(
         self: &Arc<Self>,
         id: QueueId,
-        queue: Arc<DatagramQueue>,
+        completer: Completer,
     ) -> Result<Arc<Attachment>> {
-        let name = name((queue.side(), id));
-        let node = RBTreeNode::new(name, queue.clone(), GFP_KERNEL)?;
+        let (name, queue) = (Name::new((completer.side, id)), completer.queue.clone());
+        let node = RBTreeNode::new(name, completer, GFP_KERNEL)?;
         let mut inner = self.inner.lock();
         // An earlier queue with this id may have left entries behind.
-        inner.ring.disown(|named| self::name(named) == name);
+        inner.ring.disown(|named| Name::new(named) == name);
         // The adapter's table of QPs has made sure that this replaces nothing.
-        let _replaced = inner.queues.insert(node);
+        let _replaced = inner.queues.bucket(name).map(|tree| tree.insert(node));
         drop(inner);
         let cq = self.clone();
         Ok(Arc::new(Attachment { cq, name, queue }, GFP_KERNEL)?)
@@ -185,14 +186,19 @@ impl Attachment {
     /// Empties the work queue without completions, and forgets those that are waiting.
     pub(crate) fn reset(&self) {
         let mut inner = self.cq.inner.lock();
-        inner.ring.disown(|named| name(named) == self.name);
-        self.queue.reset();
+        inner.ring.disown(|named| Name::new(named) == self.name);
+        if let Some(completer) = inner.queues.get(self.name) {
+            completer.reset();
+        }
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        // Dropped after the unlock.
-        let _node = self.cq.inner.lock().queues.remove_node(&self.name);
+        let mut inner = self.cq.inner.lock();
+        let bucket = inner.queues.bucket(self.name);
+        let _node = bucket.and_then(|tree| tree.remove_node(&self.name));
+        // Freeing a work queue may sleep.
+        drop(inner);
     }
 }

@@ -4,6 +4,7 @@
 
 use super::{
     datagram_queue::{
+        ring_bytes,
         DatagramQueue,
         Mode, //
     },
@@ -70,12 +71,6 @@ pub(super) struct DatagramQp {
     qkey: Atomic<u32>,
 }
 
-/// The bytes for `depth` entries on `side`, if one of them can have `sges` buffers.
-fn ring_bytes(side: Side, depth: u32, sges: u32) -> Result<u32> {
-    let entry = Wqe::size(side, sges as usize).ok_or(EINVAL)?;
-    depth.checked_mul(entry).ok_or(EINVAL)
-}
-
 impl DatagramQp {
     pub(super) fn new(
         device: &ManaIb,
@@ -86,8 +81,8 @@ impl DatagramQp {
         let plan = Plan::new(device, adapter, request, None)?;
         let send_cq = plan.send_cq.kernel.as_ref().ok_or(EINVAL)?;
         let recv_cq = plan.recv_cq.kernel.as_ref().ok_or(EINVAL)?;
-        let send_bytes = ring_bytes(Side::Send, capacity.send_wr, capacity.send_sge)?;
-        let recv_bytes = ring_bytes(Side::Receive, capacity.recv_wr, capacity.recv_sge)?;
+        let send_bytes = ring_bytes(Side::Send, request)?;
+        let recv_bytes = ring_bytes(Side::Receive, request)?;
 
         let addresses = Ring::new(
             gdma,
@@ -112,7 +107,7 @@ impl DatagramQp {
         })?;
 
         let queue = |side, ring, id| {
-            DatagramQueue::new(WorkQueue::new(gdma, side, ring, id)?, side, request)
+            DatagramQueue::with_completer(WorkQueue::new(gdma, side, ring, id)?, side, request)
         };
         let send = send_cq.attach(roce.send_id, queue(Side::Send, send_ring, roce.send_id)?)?;
         let receive = queue(Side::Receive, recv_ring, roce.receive_id)?;
@@ -183,7 +178,7 @@ impl DatagramQp {
                     remote_qp: datagram.remote_qp,
                     qkey: self.qkey_for(datagram.remote_qkey),
                 };
-                let posted = queue.post(&Wqe::Send {
+                let bytes = queue.post(&Wqe::Send {
                     oob: oob.encode(),
                     extension: self.store_address(slot, datagram.ah, key),
                     mtu: mtu?,
@@ -191,7 +186,7 @@ impl DatagramQp {
                 })?;
                 queue.psn = queue.psn.wrapping_add(1);
                 let is_signalled = request.is_signalled();
-                queue.push(request.accept(), posted, is_signalled);
+                queue.push(request.accept(), bytes, is_signalled);
             }
             Ok(())
         };
@@ -213,8 +208,8 @@ impl DatagramQp {
                     continue;
                 }
                 let buffers = request.sges()?;
-                let posted = queue.post(&Wqe::Receive { buffers })?;
-                queue.push(request.accept(), posted, true);
+                let bytes = queue.post(&Wqe::Receive { buffers })?;
+                queue.push(request.accept(), bytes, true);
             }
             Ok(())
         };
