@@ -31,8 +31,8 @@ use kernel::{
 /// One established command channel.
 ///
 /// `mana.ko`'s structures have no reference count. They last while any of its auxiliary devices is
-/// bound, so the channel is open just then. [`Channel::enter`] and the mailbox are the only ways to
-/// them.
+/// bound, so the channel is open just then. [`Channel::enter`], the mailbox and the CQ table are
+/// the only ways to them.
 ///
 /// # Invariants
 ///
@@ -57,8 +57,9 @@ pub(crate) struct Channel {
 
 // SAFETY: `mana.ko` ties its structures to no task.
 unsafe impl Send for Channel {}
-// SAFETY: `info` never changes, and the mailbox uses its own pointers under its lock. `mana.ko`
-// locks what they lead to, except `hwc_timeout`, which is only read here, as one word.
+// SAFETY: `info` never changes, and the mailbox and the CQ table use their own pointers under their
+// locks. `mana.ko` locks what they lead to, except `hwc_timeout` and the table's slots, which are
+// accessed here as whole words.
 unsafe impl Sync for Channel {}
 
 /// Proof that `mana.ko`'s structures exist. Unbinding waits for it to be dropped.
@@ -87,12 +88,15 @@ impl Channel {
 
     /// # Safety
     ///
-    /// An auxiliary device from the same establishment of the channel as `info` must stay bound
-    /// until [`Self::close`] has returned.
+    /// The channel must be closed. An auxiliary device from the same establishment of it as `info`
+    /// must stay bound until [`Self::close`] has returned.
     pub(crate) unsafe fn open(&self) {
-        // SAFETY: `mana.ko` tears the channel down only after removing its auxiliary devices, and
-        // `close` disconnects.
-        unsafe { self.mailbox.connect(&self.info) };
+        // SAFETY: `mana.ko` tears the channel and its table down only after removing its auxiliary
+        // devices, and `close` disconnects both.
+        unsafe {
+            self.mailbox.connect(&self.info);
+            self.cq_table.connect(&self.info);
+        }
         self.open.store(true, Release);
     }
 
@@ -103,8 +107,7 @@ impl Channel {
         self.open.store(false, Release);
         self.users.synchronize_expedited();
         self.mailbox.disconnect();
-        // SAFETY: By the promise made to `open`, the table exists until this function returns.
-        unsafe { self.cq_table.withdraw(&self.info) };
+        self.cq_table.disconnect();
     }
 
     /// Keeps the channel open. Works in any context.

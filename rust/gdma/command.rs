@@ -19,7 +19,7 @@ pub trait Command: IntoBytes + Immutable {
     /// The version of the reply's layout.
     const REPLY_VERSION: u16 = 1;
     /// The body of the reply.
-    type Reply: FromBytes + IntoBytes;
+    type Reply: FromBytes;
 }
 
 /// The part of firmware that handles a command.
@@ -101,19 +101,17 @@ impl Envelope {
         reply_body: usize,
         activity: &mut u32,
     ) -> RequestHeader {
-        if self.echo {
-            *activity = activity.wrapping_add(1);
-        }
-        let message = |version, size: usize| MessageHeader {
+        *activity = activity.wrapping_add(self.echo.into());
+        let message = |version, header: usize, body| MessageHeader {
             header_type: sys::GDMA_STANDARD_HEADER_TYPE,
             code: self.code,
             version,
             slot: 0,
-            size: size as u32,
+            size: header.wrapping_add(body) as u32,
         };
         RequestHeader {
-            request: message(self.version, size_of::<RequestHeader>() + body),
-            reply: message(self.reply_version, size_of::<ReplyHeader>() + reply_body),
+            request: message(self.version, size_of::<RequestHeader>(), body),
+            reply: message(self.reply_version, size_of::<ReplyHeader>(), reply_body),
             device: self.device,
             activity: if self.echo { *activity } else { 0 },
         }

@@ -12,13 +12,9 @@ use crate::{
     Device,
     QueueId, //
 };
-use core::{
-    mem,
-    ptr, //
-};
+use core::ptr;
 use kernel::{
     prelude::*,
-    rbtree::RBTree,
     sync::{
         atomic::{
             Atomic,
@@ -73,12 +69,6 @@ impl Entry {
 type Group = [Entry; GROUP_SIZE];
 const GROUP_SIZE: usize = 8;
 
-/// The first id of the group that has `id`, and its place there.
-fn locate(id: u32) -> (u32, usize) {
-    let place = id % GROUP_SIZE as u32;
-    (id - place, place as usize)
-}
-
 /// # Safety
 ///
 /// Only for `mana.ko`'s interrupt handler to call, for an [`Entry`] in its table.
@@ -91,59 +81,104 @@ unsafe extern "C" fn completion_event(entry: *mut c_void, _raw: *mut sys::gdma_q
     }
 }
 
-/// # Safety
+/// `mana.ko`'s table, and our entries for it.
 ///
-/// The table of `info` must exist for `'a`.
-unsafe fn slot<'a>(info: &sys::gdma_rs_info, id: u32) -> Option<&'a Atomic<*mut sys::gdma_queue>> {
-    // SAFETY: The table has `max_cqs` pointers, which C accesses as whole words.
-    (id < info.max_cqs).then(|| unsafe { Atomic::from_ptr(info.cq_table.add(id as usize)) })
+/// # Invariants
+///
+/// `slots` has `length` pointers, which C accesses as whole words.
+struct Connection {
+    slots: *mut *mut sys::gdma_queue,
+    length: u32,
+    /// Every group that has had an entry in the table, in the order of their ids.
+    groups: KVVec<Option<Arc<Group>>>,
 }
 
-/// Every group that has had an entry in a channel's table, by its first id.
+impl Connection {
+    fn slot(&self, id: u32) -> Option<&Atomic<*mut sys::gdma_queue>> {
+        // SAFETY: By the type invariant.
+        (id < self.length).then(|| unsafe { Atomic::from_ptr(self.slots.add(id as usize)) })
+    }
+
+    /// The group that has `id`, and its place there. Fails if the id is out of range.
+    fn group(&mut self, id: u32) -> Result<(Arc<Group>, usize)> {
+        if id >= self.length {
+            return Err(EPROTO);
+        }
+        let (index, place) = (id as usize / GROUP_SIZE, id as usize % GROUP_SIZE);
+        while self.groups.len() <= index {
+            self.groups.push(None, GFP_KERNEL)?;
+        }
+        let group = match &mut self.groups[index] {
+            Some(group) => group,
+            absent => absent.insert(new_group(id - place as u32)?),
+        };
+        Ok((group.clone(), place))
+    }
+}
+
+#[inline(never)]
+fn new_group(first: u32) -> Result<Arc<Group>> {
+    let entries = pin_init::pin_init_array_from_fn(|place| Entry::new(first + place as u32));
+    Arc::pin_init(entries, GFP_KERNEL)
+}
+
+/// Our part in a channel's table of CQs.
 #[pin_data]
 pub(crate) struct CqTable {
     #[pin]
-    groups: Mutex<RBTree<u32, Arc<Group>>>,
+    connection: Mutex<Option<Connection>>,
 }
 
 impl CqTable {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            groups <- new_mutex!(RBTree::new()),
+            connection <- new_mutex!(None),
         })
     }
 
-    fn group(&self, first: u32) -> Result<Arc<Group>> {
-        let mut groups = self.groups.lock();
-        if let Some(group) = groups.get(&first) {
-            return Ok(group.clone());
-        }
-        let entries = pin_init::pin_init_array_from_fn(|place| Entry::new(first + place as u32));
-        let group = Arc::pin_init(entries, GFP_KERNEL)?;
-        groups.try_create_and_insert(first, group.clone(), GFP_KERNEL)?;
-        Ok(group)
+    /// # Safety
+    ///
+    /// `mana.ko` must keep the table of `info` until [`Self::disconnect`] has returned, and this
+    /// must not be called again before then.
+    pub(crate) unsafe fn connect(&self, info: &sys::gdma_rs_info) {
+        *self.connection.lock() = Some(Connection {
+            slots: info.cq_table,
+            length: info.max_cqs,
+            groups: KVVec::new(),
+        });
     }
 
     /// Takes our entries out of the table, and frees them.
-    ///
-    /// # Safety
-    ///
-    /// The table of `info` must exist, and nobody may be adding to it.
-    pub(crate) unsafe fn withdraw(&self, info: &sys::gdma_rs_info) {
-        let groups = mem::take(&mut *self.groups.lock());
-        let entries = groups
-            .iter()
-            .flat_map(|(&first, group)| (first..).zip(group.iter()));
-        for (id, entry) in entries {
-            // SAFETY: By the caller's promise.
-            if let Some(slot) = unsafe { slot(info, id) } {
-                // The Ethernet driver may have taken the id since.
-                let _ = slot.cmpxchg(entry.raw.get(), ptr::null_mut(), Full);
+    pub(crate) fn disconnect(&self) {
+        let mut guard = self.connection.lock();
+        let Some(connection) = guard.take() else {
+            return;
+        };
+        for (first, group) in (0..).step_by(GROUP_SIZE).zip(&connection.groups) {
+            for (id, entry) in (first..).zip(group.iter().flat_map(|group| group.iter())) {
+                if let Some(slot) = connection.slot(id) {
+                    // The Ethernet driver may have taken the id since.
+                    let _ = slot.cmpxchg(entry.raw.get(), ptr::null_mut(), Full);
+                }
             }
         }
-        if !groups.is_empty() {
+        if !connection.groups.is_empty() {
             rcu::synchronize_rcu();
         }
+    }
+
+    /// Puts our entry for `id` in the table. Returns `None` while another driver's is there.
+    #[inline]
+    fn enter(&self, id: u32) -> Result<Option<(Arc<Group>, usize)>> {
+        let mut guard = self.connection.lock();
+        let connection = guard.as_mut().get_mut().as_mut().ok_or(ENODEV)?;
+        let (group, place) = connection.group(id)?;
+        let ours = group[place].raw.get();
+        let slot = connection.slot(id).ok_or(EPROTO)?;
+        let found = slot.cmpxchg(ptr::null_mut(), ours, Full).err();
+        Ok(found
+            .is_none_or(|found| found == ours)
+            .then_some((group, place)))
     }
 }
 
@@ -160,24 +195,16 @@ impl CqEvents {
     ///
     /// Fails with [`EPROTO`] if the id is out of range or in use.
     pub fn new(device: &Device, id: QueueId, notifier: &Arc<Notifier>) -> Result<Self> {
-        let entered = device.channel.enter()?;
-        // SAFETY: The table exists while the channel is open.
-        let slot = unsafe { slot(entered.info, id.get()) }.ok_or(EPROTO)?;
-        let (first, place) = locate(id.get());
-        let group = device.channel.cq_table.group(first)?;
-        let entry = &group[place];
-
-        let ours = entry.raw.get();
         let mut waits = 0..WAITS_FOR_ETHERNET;
-        while slot
-            .cmpxchg(ptr::null_mut(), ours, Full)
-            .is_err_and(|found| found != ours)
-        {
+        let (group, place) = loop {
+            if let Some(entered) = device.channel.cq_table.enter(id.get())? {
+                break entered;
+            }
             waits.next().ok_or(EPROTO)?;
             fsleep(WAIT);
-        }
+        };
 
-        let mut target = entry.target.lock();
+        let mut target = group[place].target.lock();
         if target.is_some() {
             return Err(EPROTO);
         }

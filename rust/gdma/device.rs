@@ -12,6 +12,7 @@ use crate::{
     doorbell,
     eq::EventQueue,
     port::Watch,
+    record::Origin,
     sys,
     Command,
     Failure,
@@ -21,6 +22,7 @@ use kernel::{
     device,
     prelude::*,
     sync::{
+        atomic::Relaxed,
         new_mutex,
         Arc,
         Mutex, //
@@ -83,7 +85,7 @@ pub struct Device {
     pub(crate) raw: *mut sys::gdma_dev,
     pub(crate) doorbells: doorbell::Pages,
     pub(crate) interrupts: u32,
-    id: u32,
+    pub(crate) origin: Origin,
     kind: Kind,
     doorbell_page: u32,
     ports: u32,
@@ -119,6 +121,10 @@ impl Device {
             .into_iter()
             .find(|&kind| kind as u32 == info.dev_id & 0xffff)
             .ok_or(ENODEV)?;
+        let origin = Origin {
+            device: info.dev_id,
+            servicings: (kind == Kind::Rdma).then(|| channel.rdma_servicings.load(Relaxed)),
+        };
         Arc::pin_init(
             pin_init!(Self {
                 channel,
@@ -129,7 +135,7 @@ impl Device {
                     span: info.doorbell_span,
                 },
                 interrupts: info.vectors,
-                id: info.dev_id,
+                origin,
                 kind,
                 doorbell_page: info.doorbell,
                 ports: info.ports,
@@ -224,7 +230,7 @@ impl Device {
     }
 
     pub(crate) fn envelope<C: Command>(&self, purpose: Purpose) -> Envelope {
-        Envelope::new::<C>(self.id, purpose)
+        Envelope::new::<C>(self.origin.device, purpose)
     }
 
     /// Sends a command that creates nothing. Fields that older firmware does not send are zero.

@@ -161,7 +161,7 @@ impl UserDoorbell {
     /// Allocates a page.
     pub fn new(device: &Device) -> Result<Self> {
         let (object, index) =
-            device.create(&AllocateRange::doorbell(PAGE_SIZE), Uses::default())?;
+            device.create_shared(&AllocateRange::doorbell(PAGE_SIZE), Uses::default())?;
         let pages = &device.doorbells;
         let offset = pages.offset(index, PAGE_SIZE)?;
         let kernel_page = pages.offset(device.doorbell_page(), DEVICE_PAGE_SIZE)?;
@@ -170,7 +170,7 @@ impl UserDoorbell {
         }
         let frame = (pages.base + offset) as usize / PAGE_SIZE;
         Ok(Self {
-            object: Arc::new(object, GFP_KERNEL)?,
+            object,
             index,
             // SAFETY: The frame is inside the BAR, and firmware has set it aside for a process.
             page: unsafe { IoPage::new(device.parent(), frame) },

@@ -36,6 +36,7 @@ mod mailbox;
 mod object;
 mod port;
 mod quarantine;
+mod record;
 mod region;
 mod ring;
 mod wq;

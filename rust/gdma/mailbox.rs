@@ -16,7 +16,6 @@ use crate::{
 use core::mem;
 use kernel::{
     device::Device,
-    error::to_result,
     prelude::*,
     sync::{
         aref::ARef,
@@ -25,6 +24,7 @@ use kernel::{
     },
     types::Opaque, //
 };
+use rdma::to_result;
 use zerocopy::Immutable;
 
 const MAX_REPLY: usize = 512;
@@ -50,6 +50,7 @@ pub(crate) struct Mailbox {
 struct Sender {
     /// Under the lock that a command takes anyway, so that it need not enter the channel too.
     connection: Option<Connection>,
+    /// A header, and room for the largest body.
     request: KVec<u8>,
     activity: u32,
     timed_out: bool,
@@ -62,28 +63,34 @@ struct Connection {
     timeout_ms: *const u32,
 }
 
-impl Sender {
-    /// Learns from `mana.ko`'s time-out what has happened to other senders, and returns it.
+impl Connection {
+    /// `mana.ko`'s time-out, which tells what has happened to other senders.
+    ///
+    /// # Safety
+    ///
+    /// The pointers must be valid.
     #[inline]
-    fn review_timeout(&mut self) -> Result<u32> {
-        // SAFETY: Valid by the type invariant. `mana.ko` stores to it without a lock, as a whole
-        // word, so this is a `READ_ONCE`. `atomic_load` would be a call to a C helper.
-        let timeout_ms = unsafe { self.connection.ok_or(ENODEV)?.timeout_ms.read_volatile() };
-        match timeout_ms {
-            TIMEOUT_IN_RESET => self.timed_out = true,
-            TIMEOUT_AFTER_TIME_OUT => self.note_time_out(),
-            _ => {}
-        }
-        Ok(timeout_ms)
+    unsafe fn timeout_ms(self) -> u32 {
+        // SAFETY: `mana.ko` stores to it without a lock, as a whole word, so this is a `READ_ONCE`.
+        // `atomic_load` would be a call to a C helper.
+        unsafe { self.timeout_ms.read_volatile() }
     }
+}
 
+impl Sender {
+    /// Fails if a reply cannot be trusted.
     #[inline]
     fn check_trusted(&mut self) -> Result {
-        self.review_timeout()?;
-        if self.timed_out {
-            return Err(ETIMEDOUT);
+        // SAFETY: Valid by the type invariant.
+        let timeout_ms = unsafe { self.connection.ok_or(ENODEV)?.timeout_ms() };
+        if !self.timed_out && timeout_ms > TIMEOUT_AFTER_TIME_OUT {
+            return Ok(());
         }
-        Ok(())
+        match timeout_ms {
+            TIMEOUT_IN_RESET => self.timed_out = true,
+            _ => self.note_time_out(),
+        }
+        Err(ETIMEDOUT)
     }
 
     #[cold]
@@ -110,39 +117,32 @@ impl Sender {
         reply: *mut ReplyHeader,
         reply_length: usize,
     ) -> Result<Progress, Failure> {
-        let gc = self.connection.ok_or(Failure::Refused(ENODEV))?.gc;
-        let is_resetting = self.review_timeout() == Ok(TIMEOUT_IN_RESET);
-        if self.timed_out && (is_resetting || envelope.purpose != Purpose::Destroy) {
-            return Err(Failure::Refused(ETIMEDOUT));
+        let connection = self.connection.ok_or(Failure::Refused(ENODEV))?;
+        if let Err(error) = self.check_trusted() {
+            // SAFETY: Valid by the type invariant.
+            let is_resetting = unsafe { connection.timeout_ms() } == TIMEOUT_IN_RESET;
+            if is_resetting || envelope.purpose != Purpose::Destroy {
+                return Err(Failure::Refused(error));
+            }
         }
 
-        let (head, body) = self
-            .request
-            .split_at_mut_checked(size_of::<RequestHeader>())
-            .ok_or(Failure::Refused(EMSGSIZE))?;
-        if length > body.len() {
-            return Err(Failure::Refused(EMSGSIZE));
-        }
         let header = envelope.header(length, reply_length, &mut self.activity);
-        head.copy_from_slice(header.as_bytes());
+        let length = length.saturating_add(size_of::<RequestHeader>());
+        let request = self.request.get_mut(..length);
+        let request = request.ok_or(Failure::Refused(EMSGSIZE))?;
+        request[..size_of::<RequestHeader>()].copy_from_slice(header.as_bytes());
 
         // SAFETY: `gc` is valid by the type invariant, and each buffer has the size that is given
         // for it. `mana_hwc_send_request` reads the request only before it returns.
-        let status = unsafe {
+        let result = to_result(unsafe {
             sys::mana_gd_send_request(
-                gc,
-                (size_of::<RequestHeader>() + length) as u32,
-                self.request.as_ptr().cast(),
-                (size_of::<ReplyHeader>() + reply_length) as u32,
+                connection.gc,
+                request.len() as u32,
+                request.as_ptr().cast(),
+                size_of::<ReplyHeader>().wrapping_add(reply_length) as u32,
                 reply.cast(),
             )
-        };
-        // `to_result` is not inlined, so success skips it.
-        let result = if status == 0 {
-            Ok(())
-        } else {
-            to_result(status)
-        };
+        });
         if result == Err(ETIMEDOUT) {
             self.note_time_out();
         }

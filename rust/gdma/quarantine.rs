@@ -4,11 +4,14 @@
 
 use crate::{
     channel::Channel,
-    object::Record,
+    record::Record,
     sys,
     Failure, //
 };
-use core::iter;
+use core::{
+    iter,
+    mem::MaybeUninit, //
+};
 use kernel::{
     prelude::*,
     sync::{
@@ -26,9 +29,29 @@ pub struct Quarantine {
     inner: Mutex<Inner>,
 }
 
+/// A record in the list.
+struct Held {
+    record: Record,
+    next: Option<KBox<Held>>,
+}
+
+impl Held {
+    /// Waits for memory rather than fail, as the record could be neither dropped nor found again.
+    fn new(record: Record) -> KBox<Self> {
+        const_assert!(align_of::<Self>() <= align_of::<u64>());
+        // SAFETY: With `__GFP_NOFAIL`, `kmalloc` returns memory of that size, aligned for a `u64`.
+        // `KBox` frees with `kfree`.
+        let memory = unsafe {
+            let raw = sys::gdma_rs_kmalloc_nofail(size_of::<Self>());
+            KBox::<MaybeUninit<Self>>::from_raw(raw.cast())
+        };
+        memory.write(Self { record, next: None })
+    }
+}
+
 #[derive(Default)]
 struct Inner {
-    first: Option<KBox<Record>>,
+    first: Option<KBox<Held>>,
     /// Both totals include records that are out of the list for a retry.
     objects: u64,
     bytes: u64,
@@ -54,9 +77,10 @@ impl Quarantine {
     }
 
     /// Holds the record of an object whose creation or destruction ended in `failure`.
-    pub(crate) fn admit(&self, channel: &Channel, mut record: KBox<Record>, failure: Failure) {
+    pub(crate) fn admit(&self, channel: &Channel, mut record: Record, failure: Failure) {
         record.note(failure);
         let bytes = record.bytes();
+        let held = Held::new(record);
         let mut inner = self.inner.lock();
         if inner.objects == 0 && !inner.device_is_quiet {
             // SAFETY: This module's code is running, so it exists. The call fails if it is going.
@@ -69,25 +93,25 @@ impl Quarantine {
         inner.objects += 1;
         inner.bytes += bytes;
         drop(inner);
-        self.keep(record);
+        self.keep(held);
     }
 
     /// Links a record that is counted already, unless there is no more need to.
-    fn keep(&self, mut record: KBox<Record>) {
+    fn keep(&self, mut held: KBox<Held>) {
         let mut inner = self.inner.lock();
         if inner.device_is_quiet {
             drop(inner);
-            self.free(record);
+            self.free(held);
         } else {
-            record.next = inner.first.take();
-            inner.first = Some(record);
+            held.next = inner.first.take();
+            inner.first = Some(held);
         }
     }
 
-    fn free(&self, record: KBox<Record>) {
-        let bytes = record.bytes();
+    fn free(&self, held: KBox<Held>) {
+        let bytes = held.record.bytes();
         // Outside the lock, since this destroys parents, which may in turn be admitted.
-        drop(record);
+        drop(held);
         let mut inner = self.inner.lock();
         inner.objects -= 1;
         inner.bytes -= bytes;
@@ -99,12 +123,12 @@ impl Quarantine {
     }
 
     /// Unlinks every record. They are handed out singly, as dropping a chain would recurse.
-    fn take(&self) -> impl Iterator<Item = KBox<Record>> {
+    fn take(&self) -> impl Iterator<Item = KBox<Held>> {
         let mut rest = self.inner.lock().first.take();
         iter::from_fn(move || {
-            let mut record = rest.take()?;
-            rest = record.next.take();
-            Some(record)
+            let mut held = rest.take()?;
+            rest = held.next.take();
+            Some(held)
         })
     }
 
@@ -114,12 +138,12 @@ impl Quarantine {
         if channel.mailbox.has_timed_out() {
             return;
         }
-        for mut record in self.take() {
-            match record.destroy(channel) {
-                Ok(()) => self.free(record),
+        for mut held in self.take() {
+            match held.record.destroy(channel) {
+                Ok(()) => self.free(held),
                 Err(failure) => {
-                    record.note(failure);
-                    self.keep(record);
+                    held.record.note(failure);
+                    self.keep(held);
                 }
             }
         }
@@ -128,6 +152,6 @@ impl Quarantine {
     /// Frees everything, now and from now on. Only for a channel that has been torn down.
     pub(crate) fn release(&self) {
         self.inner.lock().device_is_quiet = true;
-        self.take().for_each(|record| self.free(record));
+        self.take().for_each(|held| self.free(held));
     }
 }

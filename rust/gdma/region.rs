@@ -3,27 +3,34 @@
 //! DMA regions: the page lists from which firmware builds queues and memory keys.
 
 use crate::{
+    channel::Channel,
     command::{
         Progress,
         Purpose,
         RequestHeader, //
     },
-    object::{
+    record::{
         Memory,
+        Origin,
         Record, //
     },
     sys,
     Command,
     Device,
     Failure,
-    Object,
     Recipient,
     Ring,
     DEVICE_PAGE_SIZE, //
 };
 use kernel::{
     prelude::*,
-    sync::Arc, //
+    sync::{
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
+        Arc, //
+    },
 };
 use rdma::umem::Pages;
 use zerocopy_derive::Immutable;
@@ -138,9 +145,15 @@ impl Memory for Pages {
     }
 }
 
-/// A page list in firmware, until an object is created from it.
+/// A page list in firmware, until an object is created from it. Dropping it may sleep.
+///
+/// Most are consumed at once, so unlike an [`Object`](crate::Object) it makes its record only to
+/// destroy itself.
 pub struct Region {
-    pub(crate) object: Object,
+    channel: Arc<Channel>,
+    origin: Origin,
+    handle: u64,
+    is_consumed: Atomic<bool>,
     pub(crate) memory: Arc<dyn Memory>,
 }
 
@@ -148,8 +161,9 @@ impl Region {
     /// Describes user memory to firmware.
     pub fn of_user_memory(device: &Device, memory: &UserMemory) -> Result<Self> {
         let pages = &memory.0;
-        // SAFETY: `Self::new` puts the pages in a record before it sends an address, and a record
-        // is dropped only once firmware cannot have the region or an object made from it.
+        // SAFETY: `Self::new` gives the pages to the region or the quarantine unless firmware has
+        // refused them. The region passes them on to a record, and a record lets go only once
+        // firmware cannot have the region or an object made from it.
         let addresses = unsafe { pages.addresses() };
         let left = pages.count();
         let list = PageList { addresses, left };
@@ -180,8 +194,6 @@ impl Region {
         let mailbox = &device.channel.mailbox;
         let (length, offset) = (memory.bytes() as u64, offset.try_into()?);
         let (page_type, page_count) = (page_type(page_size)?, list.left.try_into()?);
-        let mut record = Record::new()?;
-        record.hold(memory.clone())?;
 
         let first = |pages_in_message| CreateRegion {
             length,
@@ -192,12 +204,22 @@ impl Region {
         };
         let envelope = device.envelope::<CreateRegion>(Purpose::Create);
         let sent = mailbox.send_with(envelope, |buffer| list.fill(buffer, first));
-        let created = sent.and_then(|(_, handle)| match handle {
+        let created = sent.and_then(|(progress, handle)| match handle {
             0 | u64::MAX => Err(Failure::Unknown(EPROTO)),
-            handle => Ok(handle),
+            handle => Ok((progress, handle)),
         });
-        let object = Object::adopt(device, record, created, |region| DestroyRegion { region })?;
-        let (progress, handle) = sent?;
+        if let Err(failure @ Failure::Unknown(_)) = created {
+            Record::of_memory(memory).quarantine(&device.channel, failure);
+            return Err(failure.into());
+        }
+        let (progress, handle) = created?;
+        let region = Self {
+            channel: device.channel.clone(),
+            origin: device.origin,
+            handle,
+            is_consumed: Atomic::new(false),
+            memory,
+        };
         list.check(progress)?;
 
         let next = |pages_in_message| AddPages {
@@ -210,19 +232,41 @@ impl Region {
             let (progress, ()) = mailbox.send_with(envelope, |buffer| list.fill(buffer, next))?;
             list.check(progress)?;
         }
-        Ok(Self { object, memory })
+        Ok(region)
     }
 
     /// The number by which a create command names the region.
     #[inline]
     pub fn handle(&self) -> u64 {
-        self.object.handle()
+        self.handle
     }
 
     /// Whether a create command has used the region up. The memory then needs a new one.
     #[inline]
     pub fn is_consumed(&self) -> bool {
-        !self.object.is_live()
+        self.is_consumed.load(Relaxed)
+    }
+
+    /// Only for a create command whose record holds the memory.
+    #[inline]
+    pub(crate) fn consume(&self) {
+        self.is_consumed.store(true, Relaxed);
+    }
+
+    fn destroy_or_quarantine(&self) {
+        let mut record = Record::of_memory(self.memory.clone());
+        let region = self.handle;
+        record.set_undo(self.origin, &DestroyRegion { region });
+        record.destroy_or_quarantine(&self.channel);
+    }
+}
+
+impl Drop for Region {
+    #[inline]
+    fn drop(&mut self) {
+        if !*self.is_consumed.get_mut() {
+            self.destroy_or_quarantine();
+        }
     }
 }
 

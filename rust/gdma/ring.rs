@@ -3,7 +3,7 @@
 //! The memory of the kernel's own queues.
 
 use crate::{
-    object::Memory,
+    record::Memory,
     Device,
     DEVICE_PAGE_SIZE, //
 };

@@ -2,6 +2,7 @@
 
 #include <linux/module.h>
 #include <linux/pci.h>
+#include <linux/slab.h>
 #include <net/mana/mana_auxiliary.h>
 /* This one does not include the GDMA definitions that it uses. */
 #include <net/mana/hw_channel.h>
@@ -188,6 +189,12 @@ bool gdma_rs_device_is_idle(struct device *dev)
 		return false;
 	device_unlock(dev);
 	return true;
+}
+
+/* The kernel crate does not offer this flag. */
+void *gdma_rs_kmalloc_nofail(size_t size)
+{
+	return kmalloc(size, GFP_KERNEL | __GFP_NOFAIL);
 }
 
 bool gdma_rs_module_get(void)

@@ -54,6 +54,15 @@ pub trait Provider: device::Verbs + port::Verbs + mr::Verbs + qp::Verbs {}
 
 impl<T: device::Verbs + port::Verbs + mr::Verbs + qp::Verbs> Provider for T {}
 
+/// [`kernel::error::to_result`], but with no call for success.
+#[inline]
+pub fn to_result(status: kernel::ffi::c_int) -> kernel::error::Result {
+    match status {
+        0 => Ok(()),
+        _ => kernel::error::to_result(status),
+    }
+}
+
 /// Declares a Rust enum for some values of a C enum, with a conversion that refuses the others.
 macro_rules! c_enum {
     (

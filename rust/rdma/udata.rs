@@ -10,13 +10,11 @@
 use crate::{
     context,
     device::Device,
-    sys, //
+    sys,
+    to_result, //
 };
 use core::marker::PhantomData;
-use kernel::{
-    error::to_result,
-    prelude::*, //
-};
+use kernel::prelude::*;
 use zerocopy::Immutable;
 
 /// What comes with a verb that user space has called.

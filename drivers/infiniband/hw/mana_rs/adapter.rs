@@ -54,9 +54,9 @@ impl Adapter {
                 _ => fw::adapter::WANT_ERROR_COMPLETIONS,
             },
         };
-        let (object, _) = gdma.create(&command, Uses::default())?;
+        let (object, _) = gdma.create_shared(&command, Uses::default())?;
         let adapter = Self {
-            object: Arc::new(object, GFP_KERNEL)?,
+            object,
             qps,
             kernel_qps,
             features,

@@ -99,8 +99,7 @@ impl RoceCq {
             parents: &[Some(&adapter.object), doorbell.map(UserDoorbell::object)],
             ring: None,
         };
-        let (object, reply) = device.gdma.create(&command, uses)?;
-        let object = Arc::new(object, GFP_KERNEL)?;
+        let (object, reply) = device.gdma.create_shared(&command, uses)?;
         let id = QueueId::new(reply.id)?;
         Ok(Self {
             _events: CqEvents::new(&device.gdma, id, request.notifier)?,

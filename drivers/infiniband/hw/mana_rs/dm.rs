@@ -38,8 +38,8 @@ impl Dm {
             log_alignment,
             flags: 0,
         };
-        let (object, _) = device.gdma.create(&command, Uses::default())?;
-        Ok(Self(Arc::new(object, GFP_KERNEL)?))
+        let (object, _) = device.gdma.create_shared(&command, Uses::default())?;
+        Ok(Self(object))
     }
 }
 

@@ -44,13 +44,13 @@ impl Pd {
             Kind::Rdma => None,
         };
         let command = CreatePd { flags, reserved: 0 };
-        let (object, reply) = device.gdma.create(&command, Uses::default())?;
+        let (object, reply) = device.gdma.create_shared(&command, Uses::default())?;
         if flags & fw::memory::PD_SHORT_ID != 0 && reply.id > u16::MAX.into() {
             return Err(EPROTO);
         }
         Ok(Self {
             id: fw::valid(reply.id)?,
-            object: Arc::new(object, GFP_KERNEL)?,
+            object,
             vport,
         })
     }
