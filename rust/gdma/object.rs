@@ -76,7 +76,7 @@ impl Drop for Parent {
 
 /// Firmware has the object.
 const LIVE: u32 = 0;
-/// Firmware has destroyed it, or has yet to create it.
+/// There is nothing to destroy: not yet, or no longer.
 const GONE: u32 = 1;
 /// Firmware may have it, but it must not be named again.
 const UNKNOWN: u32 = 2;
@@ -133,13 +133,15 @@ impl Object {
         if let Err(Failure::Refused(error)) = sent {
             return Err(error);
         }
-        *self.state.get_mut() = UNKNOWN;
         regions.for_each(|region| region.consume());
-        let (progress, reply) = sent?;
+        let created = sent.and_then(|(progress, reply)| match C::handle(&reply) {
+            u64::MAX => Err(Failure::Unknown(EPROTO)),
+            _ => Ok((progress, reply)),
+        });
+        let (progress, reply) =
+            created.inspect_err(|&failure| self.record.quarantine(&self.channel, failure))?;
+
         self.handle = C::handle(&reply);
-        if self.handle == u64::MAX {
-            return Err(EPROTO);
-        }
         self.record
             .set_undo(device.origin, &command.undo(self.handle));
         *self.state.get_mut() = LIVE;

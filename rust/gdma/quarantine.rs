@@ -78,6 +78,10 @@ impl Quarantine {
 
     /// Holds the record of an object whose creation or destruction ended in `failure`.
     pub(crate) fn admit(&self, channel: &Channel, mut record: Record, failure: Failure) {
+        // Emptying the quarantine drops parents, and must not wait for memory to do so.
+        if self.inner.lock().device_is_quiet {
+            return;
+        }
         record.note(failure);
         let bytes = record.bytes();
         let held = Held::new(record);

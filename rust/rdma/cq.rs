@@ -30,7 +30,13 @@ use crate::{
 use kernel::{
     error::from_result,
     prelude::*,
-    sync::Arc, //
+    sync::{
+        barrier::{
+            smp_mb,
+            Write, //
+        },
+        Arc, //
+    },
 };
 
 /// The verbs of completion queues.
@@ -181,7 +187,13 @@ unsafe extern "C" fn poll_cq<T: Verbs>(
     };
     match (provider.poll_cq(data, &mut out), out.len()) {
         (Err(error), 0) => error.to_errno(),
-        (_, count) => count as c_int,
+        (_, 0) => 0,
+        (_, count) => {
+            // Pairs with `fifo::Producer::free_slot`. The consumer may tell another CPU that there
+            // is room through a plain counter.
+            smp_mb(Write);
+            count as c_int
+        }
     }
 }
 

@@ -14,6 +14,10 @@ use kernel::{
             Atomic,
             Release, //
         },
+        barrier::{
+            smp_mb,
+            Read, //
+        },
         Arc, //
     },
 };
@@ -107,6 +111,9 @@ impl<T> Producer<T> {
     pub fn free_slot(&mut self) -> Option<usize> {
         let end = &mut self.0;
         if end.count == end.limit {
+            // Pairs with the barrier after a poll: a caller that has heard of a completion, in
+            // whatever way, finds its slot free.
+            smp_mb(Read);
             // INVARIANT: Pairs with `Consumer::publish`, which hands over the slots.
             let popped = end.shared.popped.load(Acquire);
             end.limit = popped.wrapping_add(end.shared.slots.len());

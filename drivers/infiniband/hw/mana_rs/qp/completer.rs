@@ -81,7 +81,8 @@ impl Completer {
             out.push(&self.handle, Completion { request, outcome });
         }
         self.make_room();
-        self.pending.front().is_none()
+        // Whoever has posted since the last `pop` schedules another flush.
+        !out.is_full() || self.pending.front().is_none()
     }
 
     /// Discards every request, and starts the ring again.
