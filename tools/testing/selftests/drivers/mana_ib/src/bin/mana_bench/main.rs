@@ -7,7 +7,7 @@ mod heap;
 use std::time::Duration;
 
 use mana_selftests::workloads::{self, Reading, Workload};
-use mana_selftests::{bail, json, kernel, Device, Result};
+use mana_selftests::{bail, json, kernel, system, Context, Device, Result};
 use rustix::thread::{sched_getaffinity, sched_setaffinity, CpuSet};
 
 const USAGE: &str = "usage: mana_bench ROUNDS DRIVER,DRIVER... [TEXT]";
@@ -40,6 +40,16 @@ fn select(text: &str) -> Result<Vec<Vec<Workload>>> {
     Ok(groups)
 }
 
+/// The CPU that takes the first adapter's command interrupt.
+fn command_cpu() -> Result<usize> {
+    let interrupts = system::read("/proc/interrupts")?;
+    let line = interrupts.lines().find(|line| line.contains("mana_hwc@"));
+    let line = line.and_then(|line| line.trim_start().split_once(':'));
+    let (irq, _) = line.context("no command channel has an interrupt")?;
+    let cpu = system::read(format!("/proc/irq/{irq}/effective_affinity_list"))?;
+    cpu.trim().parse().context("the interrupt's CPU")
+}
+
 /// Runs our own cases on one CPU. A command is a tenth slower on the CPU that does not take its
 /// interrupt, and the scheduler would choose anew after each load.
 fn run(workload: &Workload) -> Result<Vec<Reading>> {
@@ -47,9 +57,9 @@ fn run(workload: &Workload) -> Result<Vec<Reading>> {
     if workload.is_stock_client {
         return workload.run(BUDGET);
     }
-    let (every_cpu, mut first_cpu) = (sched_getaffinity(None)?, CpuSet::new());
-    first_cpu.set(0);
-    sched_setaffinity(None, &first_cpu)?;
+    let (every_cpu, mut one_cpu) = (sched_getaffinity(None)?, CpuSet::new());
+    one_cpu.set(command_cpu()?);
+    sched_setaffinity(None, &one_cpu)?;
     let readings = workload.run(BUDGET);
     sched_setaffinity(None, &every_cpu)?;
     readings

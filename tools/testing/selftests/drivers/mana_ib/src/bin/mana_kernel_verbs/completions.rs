@@ -3,9 +3,9 @@
 //! Polling and arming kernel CQs.
 
 use mana_selftests::ktap::Test;
-use mana_selftests::kverbs::{ib, Completion, Cq, Endpoint, Poller, Session, Shape, GRH_LEN};
+use mana_selftests::kverbs::{ib, Completion, Cq, Endpoint, Poller, Qp, Session, Shape, GRH_LEN};
 use mana_selftests::{kernel, system, tests, Device, Result};
-use mana_verbs::uverbs::Errno;
+use mana_verbs::uverbs::{qp_state, Errno};
 
 use crate::link::{Link, SHORT};
 
@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         arming_gives_one_notification,
         short_polls_keep_the_order,
         qps_share_a_cq,
+        qps_of_one_cq_are_flushed_singly,
         cq_reports_room_for_what_was_asked,
         a20_cq_whose_size_overflows_is_refused,
         b25_send_error_becomes_a_verbs_status,
@@ -70,23 +71,53 @@ fn short_polls_keep_the_order() -> Result<()> {
     Ok(())
 }
 
+/// Puts on an endpoint's send CQ as many ready QPs as it has room for, at one request each way.
+fn crowded_cq() -> Result<(Endpoint, Vec<Qp>)> {
+    let end = Endpoint::new(0, Shape::of(SMALLEST_CQ / 2))?;
+    let create = |_| {
+        let qp = end.pd.create_qp([&end.send_cq; 2], end.qp.caps, false)?;
+        qp.make_ready().map(|()| qp)
+    };
+    let qps = (1..SMALLEST_CQ / 2).map(create).collect::<Result<_, _>>()?;
+    Ok((end, qps))
+}
+
 fn qps_share_a_cq() -> Result<()> {
-    let end = Endpoint::new(0, Shape::of(8))?;
+    let (end, qps) = crowded_cq()?;
     let (cq, mut peer) = (&end.send_cq, end.reach(&end, true)?);
-    let create = |_| end.pd.create_qp([cq, cq], end.qp.caps, false);
-    let qps = (0..4).map(create).collect::<Result<Vec<_>, _>>()?;
     let mut wanted = Vec::new();
     for (id, qp) in (0..).zip(&qps) {
-        qp.make_ready()?;
         peer.qp = qp.number;
         qp.post_recv(&end.receives(id..id + 1))?;
         qp.post_send(&end.sends(id..id + 1, SHORT, &peer)?)?;
         wanted.extend([ib::WC_SEND, ib::WC_RECV].map(|opcode| (id.into(), opcode, qp.number)));
     }
-    let mut found = Vec::from_iter(cq.wait(8)?.iter().map(|wc| (wc.id, wc.opcode, wc.qp)));
+    let found = cq.wait(wanted.len() as u32)?;
+    let mut found = Vec::from_iter(found.iter().map(|wc| (wc.id, wc.opcode, wc.qp)));
     found.sort();
     assert_eq!(found, wanted);
     Ok(())
+}
+
+/// Every other QP fails, and each poll has room for one completion.
+fn qps_of_one_cq_are_flushed_singly() -> Result<()> {
+    let (end, qps) = crowded_cq()?;
+    let mut wanted = Vec::new();
+    for (id, qp) in (0..).zip(&qps) {
+        qp.post_recv(&end.receives(id..id + 1))?;
+        if id % 2 == 0 {
+            qp.move_to(qp_state::ERR)?;
+            wanted.push((id.into(), ib::WC_WR_FLUSH_ERR, qp.number));
+        }
+    }
+    let mut found = Vec::new();
+    for _ in 0..wanted.len() {
+        let polled = end.send_cq.poll(1)?;
+        found.extend(polled.iter().map(|wc| (wc.id, wc.status, wc.qp)));
+    }
+    found.sort();
+    assert_eq!(found, wanted);
+    end.send_cq.expect_empty()
 }
 
 fn cq_reports_room_for_what_was_asked() -> Result<()> {

@@ -3,7 +3,7 @@
 //! Sizing the queues and posting to them.
 
 use std::collections::BTreeSet;
-use std::sync::Barrier;
+use std::sync::{mpsc, Barrier};
 use std::thread;
 
 use mana_selftests::ktap::Test;
@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         a29_empty_list_succeeds_with_no_doorbell,
         b23_send_ring_holds_every_request,
         b24_parallel_posters_lose_nothing,
+        a_completion_makes_room_for_another_thread,
         b28_full_queue_gives_enomem,
         b28_bad_request_is_named_and_ends_the_list,
         b28_send_with_no_sge_does_not_warn,
@@ -122,6 +123,27 @@ fn b24_parallel_posters_lose_nothing() -> Result<()> {
         assert!(arrived == messages, "{} distinct messages", arrived.len());
     }
     Ok(())
+}
+
+/// One thread keeps a short queue full, posting a send for each completion that the other polls.
+fn a_completion_makes_room_for_another_thread() -> Result<()> {
+    const DEPTH: u32 = 3;
+    const COUNT: u32 = 600;
+    let link = &Link::new(Shape::of(DEPTH))?;
+    link.post(0..DEPTH)?;
+    thread::scope(|scope| {
+        let (room_for, ids) = mpsc::channel();
+        let poster = scope.spawn(|| ids.into_iter().try_for_each(|id| link.post(id..id + 1)));
+        let polled = (0..COUNT).try_for_each(|id| {
+            link.from.send_cq.expect(id..id + 1, ib::WC_SUCCESS)?;
+            if id + DEPTH < COUNT {
+                room_for.send(id + DEPTH)?;
+            }
+            Ok(())
+        });
+        drop(room_for);
+        poster.join().expect("the poster panicked").and(polled)
+    })
 }
 
 fn b28_full_queue_gives_enomem() -> Result<()> {

@@ -8,6 +8,7 @@ use mana_selftests::session::Session;
 use mana_selftests::{ensure, kernel, system, tests, Context, Device, Result};
 use mana_verbs::uverbs::{event, page_size, Buffer, Errno};
 
+use crate::inject::{FailNth, Reach};
 use crate::rig::{undisturbed, Network, Rig};
 use crate::subjects::{self, with_pd, Kind, VERBS};
 
@@ -24,6 +25,7 @@ pub fn tests() -> Vec<Test> {
         b03_timed_out_create_holds_the_memory => 900,
         b04_late_reply_releases_no_memory => 900,
         quarantine_outlives_the_device_and_pins_the_module,
+        quarantining_survives_a_failing_allocator,
     ]
 }
 
@@ -200,5 +202,28 @@ fn quarantine_outlives_the_device_and_pins_the_module() -> Result<()> {
         // Removal and probe retry by themselves.
         Device::roce(0)?.rebind(|| Ok(()))?;
         rig.expect_empty_quarantine()
+    })
+}
+
+fn quarantining_survives_a_failing_allocator() -> Result<()> {
+    let fail_nth = FailNth::new(Reach::Driver)?;
+    let cases = [
+        (subjects::cq as fn() -> _, "destroy_cq"),
+        (subjects::wq, "destroy_dma_region"),
+    ];
+    Rig::run(Network::Down, |rig| {
+        for (set_up, command) in cases {
+            let since = rig.model.next_seq()?;
+            let mut subject = set_up()?;
+            subject.apply(None)?;
+            rig.model.fault(&format!("command={command} action=fail"))?;
+            let (undone, _) = fail_nth.during(1, || subject.undo())?;
+            undone.context(command)?;
+            drop(subject);
+            expect_held(rig, since).context(command)?;
+            rig.drain().context(command)?;
+            rig.expect_level(&rig.start).context(command)?;
+        }
+        Ok(())
     })
 }
