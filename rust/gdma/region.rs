@@ -110,8 +110,9 @@ impl<I: Iterator<Item = u64>> PageList<I> {
             return Err(EINVAL);
         }
         head.copy_from_slice(command(count as u32).as_bytes());
-        for slot in list.chunks_exact_mut(size_of::<u64>()).take(count) {
-            slot.copy_from_slice(&self.addresses.next().ok_or(EINVAL)?.to_ne_bytes());
+        let slots = <[[u8; size_of::<u64>()]]>::mut_from_prefix_with_elems(list, count);
+        for slot in slots.map_err(|_| EMSGSIZE)?.0 {
+            *slot = self.addresses.next().ok_or(EINVAL)?.to_ne_bytes();
         }
         self.left -= count;
         Ok(size_of::<C>() + count * size_of::<u64>())

@@ -164,10 +164,11 @@ impl Pages {
             sys::rdma_rs_umem_iter_start(blocks.as_mut_ptr(), self.umem.raw, self.size);
             blocks.assume_init()
         };
+        let mask = !(self.size as u64 - 1);
         (0..self.count).map_while(move |_| {
             // SAFETY: The iterator points into the scatterlist of the umem that it borrows.
             let found = unsafe { sys::__rdma_block_iter_next(&mut blocks) };
-            found.then_some(blocks.__dma_addr & !(self.size as u64 - 1))
+            found.then_some(blocks.__dma_addr & mask)
         })
     }
 }
