@@ -72,9 +72,11 @@ mod tests {
     fn ids_of_any_stride_are_spread() -> Result {
         for stride in [4, 8, 12, 64, 4096, 65536] {
             let mut loads = [0u8; 256];
-            for id in (0..64).map(|qp| 0x100 + qp * stride) {
+            for id in (0x100..).step_by(stride).take(64) {
                 for side in [Side::Send, Side::Receive] {
-                    loads[Name::new((side, QueueId::new(id)?)).bucket(loads.len())] += 1;
+                    let bucket = Name::new((side, QueueId::new(id)?)).bucket(loads.len());
+                    let load = loads.get_mut(bucket).ok_or(ERANGE)?;
+                    *load = load.saturating_add(1);
                 }
             }
             assert!(loads.iter().all(|&load| load <= 4));
