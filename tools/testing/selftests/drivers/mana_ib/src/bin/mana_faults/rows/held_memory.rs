@@ -10,7 +10,7 @@ use mana_verbs::uverbs::{event, page_size, Buffer, Errno};
 
 use crate::inject::{FailNth, Reach};
 use crate::rig::{undisturbed, Network, Rig};
-use crate::subjects::{self, with_pd, Kind, VERBS};
+use crate::subjects::{self, with_pd, Kind, Subject, VERBS};
 
 /// The page allocator hands out the most recently freed pages first, so this reaches them.
 const REUSED_BYTES: usize = 8 << 20;
@@ -62,6 +62,33 @@ fn expect_held(rig: &Rig, since: u64) -> Result<()> {
     Ok(())
 }
 
+/// Makes a subject, and names the command that destroys it.
+type Case = (fn() -> Result<Box<dyn Subject>>, &'static str);
+
+/// Runs `undo` on each subject while firmware refuses its command. The memory must be held until
+/// the quarantine is drained.
+fn for_refused_destroys(
+    cases: &[Case],
+    undo: impl Fn(&mut dyn Subject) -> Result<()>,
+) -> Result<()> {
+    Rig::run(Network::Down, |rig| {
+        for &(set_up, command) in cases {
+            let since = rig.model.next_seq()?;
+            let mut subject = set_up()?;
+            subject.apply(None)?;
+            rig.model
+                .fault(&format!("command={command} action=fail count=all"))?;
+            undo(&mut *subject).context(command)?;
+            drop(subject);
+            expect_held(rig, since).context(command)?;
+            rig.model.clear()?;
+            rig.drain().context(command)?;
+            rig.expect_level(&rig.start).context(command)?;
+        }
+        Ok(())
+    })
+}
+
 fn b01_refused_destroy_holds_the_ring() -> Result<()> {
     let cases = [
         (subjects::cq as fn() -> _, "destroy_cq"),
@@ -71,22 +98,7 @@ fn b01_refused_destroy_holds_the_ring() -> Result<()> {
         (subjects::raw_qp, "destroy_wq_obj"),
         (subjects::rss_qp, "destroy_wq_obj"),
     ];
-    Rig::run(Network::Down, |rig| {
-        for (set_up, command) in cases {
-            let since = rig.model.next_seq()?;
-            let mut subject = set_up()?;
-            subject.apply(None)?;
-            rig.model
-                .fault(&format!("command={command} action=fail count=all"))?;
-            subject.undo().context(command)?;
-            drop(subject);
-            expect_held(rig, since).context(command)?;
-            rig.model.clear()?;
-            rig.drain().context(command)?;
-            rig.expect_level(&rig.start).context(command)?;
-        }
-        Ok(())
-    })
+    for_refused_destroys(&cases, |subject| Ok(subject.undo()?))
 }
 
 fn b02_explicit_destroy_can_be_retried() -> Result<()> {
@@ -211,19 +223,8 @@ fn quarantining_survives_a_failing_allocator() -> Result<()> {
         (subjects::cq as fn() -> _, "destroy_cq"),
         (subjects::wq, "destroy_dma_region"),
     ];
-    Rig::run(Network::Down, |rig| {
-        for (set_up, command) in cases {
-            let since = rig.model.next_seq()?;
-            let mut subject = set_up()?;
-            subject.apply(None)?;
-            rig.model.fault(&format!("command={command} action=fail"))?;
-            let (undone, _) = fail_nth.during(1, || subject.undo())?;
-            undone.context(command)?;
-            drop(subject);
-            expect_held(rig, since).context(command)?;
-            rig.drain().context(command)?;
-            rig.expect_level(&rig.start).context(command)?;
-        }
-        Ok(())
+    for_refused_destroys(&cases, |subject| {
+        let (undone, _) = fail_nth.during(1, || subject.undo())?;
+        Ok(undone?)
     })
 }
