@@ -103,9 +103,9 @@ impl Record {
     pub(crate) fn destroy(&self, channel: &Channel) -> Result<(), Failure> {
         // Firmware may have freed the handle along with a parent, or in servicing the RDMA device.
         let mut parents = self.parents.iter().map_while(Option::as_ref);
-        let has_parents = parents.all(Parent::is_live);
+        let parents_live = parents.all(Parent::is_live);
         let is_current = |then| then == channel.rdma_servicings.load(Relaxed);
-        let is_valid = |undo: &&Undo| has_parents && undo.servicings.is_none_or(is_current);
+        let is_valid = |undo: &&Undo| parents_live && undo.servicings.is_none_or(is_current);
         let undo = self.undo.as_ref().filter(is_valid);
         let undo = undo.ok_or(Failure::Unknown(EPROTO))?;
         let fill = |buffer: &mut [u8]| {
